@@ -1,0 +1,1 @@
+"""Scenes: their record, their readers, and the feature store."""

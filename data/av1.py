@@ -1,0 +1,63 @@
+"""Argoverse 1 sequences."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from data import limits
+from data.av1_csv import read_table
+from data.av1_map import CITY_CODES, CORE_RANGE_M, CityMap
+from data.reading import blame, labels, numbers
+from data.scene import Scene
+from data.tracks import Rows, build_tracks, with_core
+from utils.errors import UserError, some
+from utils.vocabulary import HORIZONS, Kind, Role
+
+HORIZON = HORIZONS["av1"]
+
+
+def read_sequence(path: Path, city_map: Callable[[str], CityMap]) -> Scene:
+    with blame(path):
+        table = read_table(limits.read_bytes(path, limits.SCENE_BYTES))
+        origin, tracks = build_tracks(_rows(table), HORIZON)
+        cities = sorted({name.upper() for name in labels(table, "CITY_NAME")[0]})
+        if len(cities) != 1 or cities[0] not in CITY_CODES:
+            raise UserError(f"CITY_NAME is {some(map(repr, cities))}, not one of MIA and PIT: is the file truncated?")
+        city = city_map(cities[0])
+    now = tracks.last_seen(HORIZON.obs_len)
+    pieces, core = city.select(origin + now)
+    tracks = with_core(tracks, np.hypot(*now.T) <= CORE_RANGE_M, HORIZON.obs_len)
+    return Scene(path.stem, "av1", cities[0], origin, tracks, city.lanes.around(origin, pieces, core), [], [], pieces)
+
+
+def _rows(table: pa.Table) -> Rows:
+    if not len(table):
+        raise UserError("it has no rows")
+    ids, track = labels(table, "TRACK_ID")
+    names, type_index = labels(table, "OBJECT_TYPE")
+    types = np.array([name.upper() for name in names])
+    return Rows(
+        ids=ids,
+        track=track,
+        step=_steps(numbers(table, "TIMESTAMP"), track),
+        kind=np.full(len(track), Kind.VEHICLE),
+        role=np.where(types == "AGENT", Role.FOCAL, Role.UNSCORED)[type_index],
+        ego=(types == "AV")[type_index],
+        values=np.stack([numbers(table, "X"), numbers(table, "Y")], 1),
+    )
+
+
+def _steps(timestamps: np.ndarray, track: np.ndarray) -> np.ndarray:
+    """A step is the rank of its timestamp: the real gaps between them are too uneven to divide by."""
+    times = np.unique(timestamps)
+    if not np.isfinite(times).all():
+        raise UserError("a timestamp is not finite")
+    step = np.searchsorted(times, timestamps)
+    merged = np.bincount(track).max() > len(times)
+    # A rounded clock can leave exactly 20 values by chance, but they then span the whole five seconds.
+    if len(times) == sum(HORIZON) or (len(times) == HORIZON.obs_len and not (merged and np.ptp(times) > 4)):
+        return step
+    cause = "were they rounded until steps merged? Use the original file" if merged else "is the file truncated?"
+    raise UserError(f"{len(times)} distinct timestamps, where a sequence has 50 (20 without labels): {cause}")

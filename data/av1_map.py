@@ -1,0 +1,146 @@
+"""Argoverse 1 city maps."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.parsers import expat
+
+import numpy as np
+
+from data import limits
+from data.lanes import Polylines, cut_lanes, known_links
+from data.reading import blame
+from data.scene import Lanes
+from utils.errors import UserError
+from utils.vocabulary import Flag
+
+CITY_CODES = {"MIA": "MIA_10316", "PIT": "PIT_10314"}
+CORE_RANGE_M = 80.0
+AGENT_RANGE_M = 60.0
+_HALF_LANE_M = 1.9
+
+
+def map_name(city: str) -> str:
+    return f"pruned_argoverse_{CITY_CODES[city]}_vector_map.xml"
+
+
+class CityMap:
+    """A city's lane pieces, and the search for those that a scene needs."""
+
+    def __init__(self, lanes: Lanes, boxes: np.ndarray) -> None:
+        """boxes: [pieces, 4], the (xmin, ymin, xmax, ymax) of each piece's whole lane."""
+        self.lanes = lanes
+        self._boxes = np.ascontiguousarray(boxes.T)
+
+    def select(self, agents_xy: np.ndarray) -> tuple[np.ndarray, int]:
+        """The pieces around the first agent (the core), then those near any other; and the size of the core."""
+        near = np.flatnonzero(_meets(self._boxes, agents_xy.min(0), agents_xy.max(0)))
+        core = _meets(self._boxes[:, near], agents_xy[0], agents_xy[0])
+        rest = near[~core]
+        middle = self.lanes.xy[rest, 5] - agents_xy[0]
+        offsets = agents_xy - agents_xy[0]
+        squared = np.square(middle[:, 0] - offsets[:, :1]) + np.square(middle[:, 1] - offsets[:, 1:])
+        pieces = np.concatenate([near[core], rest[(squared < AGENT_RANGE_M**2).any(0)]])
+        return pieces.astype(np.int32), int(core.sum())
+
+
+def _meets(boxes: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    low, high = low - CORE_RANGE_M, high + CORE_RANGE_M
+    return (boxes[2] >= low[0]) & (boxes[3] >= low[1]) & (boxes[0] <= high[0]) & (boxes[1] <= high[1])
+
+
+@dataclass
+class _Way:
+    id: str
+    nodes: list[str] = field(default_factory=list)
+    tags: dict[str, str] = field(default_factory=dict)
+    links: dict[str, list[str]] = field(default_factory=lambda: {"successor": [], "predecessor": []})
+
+    def flags(self) -> list[bool]:
+        found = {
+            Flag.TURN_LEFT: self.tags.get("turn_direction") == "left",
+            Flag.TURN_RIGHT: self.tags.get("turn_direction") == "right",
+            Flag.TRAFFIC_CONTROL: self.tags.get("has_traffic_control") == "true",
+            Flag.INTERSECTION: self.tags.get("is_intersection") == "true",
+            Flag.LEFT_NEIGHBOUR: self.tags.get("l_neighbor_id", "none") != "none",
+            Flag.RIGHT_NEIGHBOUR: self.tags.get("r_neighbor_id", "none") != "none",
+        }
+        return [found.get(flag, False) for flag in Flag]
+
+
+def read_city(map_dir: Path, city: str) -> CityMap:
+    path = map_dir / map_name(city)
+    if not path.is_file():
+        raise UserError(f"the map {path} is missing; --map_dir names the folder that holds it")
+    with blame(path):
+        nodes, ways = _parse(limits.read_bytes(path, limits.CITY_BYTES))
+        try:
+            points = np.array([nodes[node] for way in ways for node in way.nodes])
+        except KeyError as error:
+            raise UserError(f"a lane uses node {error}, which is not in the file") from error
+        counts = np.array([len(way.nodes) for way in ways])
+        ids = [way.id for way in ways]
+        links = known_links(ids, (w.links["successor"] for w in ways), (w.links["predecessor"] for w in ways))
+        lanes, lane = cut_lanes(Polylines(points, counts), np.array([way.flags() for way in ways]), links, "av1")
+    first = np.cumsum(counts) - counts
+    low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
+    widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
+    official = _official_boxes(map_dir, city)
+    boxes = np.array([official.get(name, box) for name, box in zip(ids, widened, strict=True)])
+    return CityMap(lanes, boxes[lane])
+
+
+def _official_boxes(map_dir: Path, city: str) -> dict[str, np.ndarray]:
+    table = map_dir / f"{CITY_CODES[city]}_halluc_bbox_table.npy"
+    index = map_dir / f"{CITY_CODES[city]}_tableidx_to_laneid_map.json"
+    if not (table.is_file() and index.is_file()):
+        return {}
+    with blame(table):
+        limits.at_most(limits.CITY_BYTES, table.stat().st_size, "bytes")
+        boxes = np.array(np.lib.format.open_memmap(table, "r"), np.float64).reshape(-1, 4)
+    with blame(index):
+        rows = json.loads(limits.read_bytes(index, limits.CITY_BYTES))
+        if not isinstance(rows, dict) or any(not 0 <= int(row) < len(boxes) for row in rows):
+            raise UserError(f"it does not index the {len(boxes)} rows of {table.name}")
+        return {str(lane): boxes[int(row)] for row, lane in rows.items()}
+
+
+def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float]], list[_Way]]:
+    nodes: dict[str, tuple[float, float]] = {}
+    ways: list[_Way] = []
+    depth = 0
+
+    def start(name: str, attributes: dict[str, str]) -> None:
+        nonlocal depth
+        depth += 1
+        limits.at_most(limits.XML_DEPTH, depth, "levels of nesting")
+        if name == "node":
+            nodes[attributes["id"]] = float(attributes["x"]), float(attributes["y"])
+        elif name == "way":
+            ways.append(_Way(attributes["lane_id"]))
+            limits.at_most(limits.CITY_LANES, len(ways), "lanes")
+        elif name == "nd" and ways:
+            ways[-1].nodes.append(attributes["ref"])
+        elif name == "tag" and ways and attributes["k"] in ways[-1].links:
+            ways[-1].links[attributes["k"]].append(attributes["v"])
+        elif name == "tag" and ways:
+            ways[-1].tags[attributes["k"]] = attributes["v"].lower()
+
+    def end(_: str) -> None:
+        nonlocal depth
+        depth -= 1
+
+    def refuse_entity(*_: object) -> None:
+        raise UserError("it declares XML entities, which a map has no use for and we do not expand")
+
+    parser = expat.ParserCreate()
+    parser.StartElementHandler, parser.EndElementHandler, parser.EntityDeclHandler = start, end, refuse_entity
+    try:
+        parser.Parse(raw, True)
+    except expat.ExpatError as error:
+        raise UserError(f"truncated or not XML ({error})") from error
+    except KeyError as error:
+        raise UserError(f"the element on line {parser.CurrentLineNumber} lacks the attribute {error}") from error
+    if not ways:
+        raise UserError("it has no lanes")
+    return nodes, ways

@@ -1,0 +1,101 @@
+"""Argoverse 2 scenarios."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from data import limits
+from data.av2_map import Archive, build_lanes, build_polygons, read_archive
+from data.reading import blame, labels, numbers, require_columns
+from data.scene import Scene, Tracks
+from data.tracks import Rows, build_tracks, with_core
+from utils.errors import UserError
+from utils.vocabulary import HORIZONS, Kind, Role
+
+HORIZON = HORIZONS["av2"]
+VALUES = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")
+_REQUIRED = ("track_id", "object_type", "object_category", "timestep", *VALUES)
+_OPTIONAL = ("scenario_id", "focal_track_id", "city")
+_CORE_LANE_RANGE_M = 20.0
+
+
+def read_scenario(path: Path) -> Scene:
+    name = path.stem.removeprefix("scenario_")
+    with blame(path):
+        table = _read_table(path)
+        origin, tracks = build_tracks(rows_of(table), HORIZON)
+        scene_id, city = _first(table, "scenario_id") or name, _first(table, "city")
+    map_path = path.with_name(f"log_map_archive_{name}.json")
+    archive = read_archive(map_path)
+    with blame(map_path):
+        return assemble(scene_id, city, origin, tracks, archive)
+
+
+def assemble(scene_id: str, city: str, origin: np.ndarray, tracks: Tracks, archive: Archive) -> Scene:
+    lanes, centre_points = build_lanes(archive, origin)
+    tracks = with_core(tracks, _near_a_lane(tracks, centre_points), HORIZON.obs_len)
+    return Scene(scene_id, "av2", city, origin, tracks, lanes, *build_polygons(archive, origin))
+
+
+def rows_of(table: pa.Table) -> Rows:
+    ids, track = labels(table, "track_id")
+    types, type_index = labels(table, "object_type")
+    category = numbers(table, "object_category")
+    role = np.select([category == 3, category == 2, category == 1], list(Role)[:3], Role.FRAGMENT)
+    if focal := _first(table, "focal_track_id"):
+        is_focal = np.array([name == focal for name in ids])[track]
+        role = np.where(is_focal, Role.FOCAL, np.maximum(role, Role.SCORED))
+    return Rows(
+        ids=ids,
+        track=track,
+        step=numbers(table, "timestep"),
+        kind=np.array([Kind.parse(name) for name in types])[type_index],
+        role=role,
+        ego=np.array([name == "AV" for name in ids])[track],
+        values=np.stack([numbers(table, name) for name in VALUES], 1),
+    )
+
+
+def _read_table(path: Path) -> pa.Table:
+    source = pa.BufferReader(limits.read_bytes(path, limits.SCENE_BYTES))
+    metadata = pq.read_metadata(source)
+    if not metadata.num_rows:
+        raise UserError("it has no rows")
+    limits.at_most(limits.ROWS, metadata.num_rows, "rows")
+    unpacked = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+    limits.at_most(limits.UNPACKED_BYTES, unpacked, "bytes when unpacked")
+    stored = {name.lower(): name for name in metadata.schema.names}
+    require_columns(stored, _REQUIRED)
+    wanted = [name for name in (*_REQUIRED, *_OPTIONAL) if name in stored]
+    texts = [stored[name] for name in ("track_id", "object_type", *_OPTIONAL) if name in stored]
+    file = pq.ParquetFile(source, metadata=metadata, read_dictionary=texts, pre_buffer=False)
+    table = file.read([stored[name] for name in wanted], use_threads=False)
+    return table.rename_columns([name.lower() for name in table.column_names])
+
+
+def _first(table: pa.Table, name: str) -> str:
+    """The value of a column that is the same in every row, or '' without one."""
+    value = table[name][0].as_py() if name in table.column_names else None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
+
+
+def _near_a_lane(tracks: Tracks, points: np.ndarray) -> np.ndarray:
+    """Whether an observed position lies near a centreline point, for the agents seen now."""
+
+    def near(xy: np.ndarray) -> np.ndarray:
+        squared = np.square(xy[:, :1] - points[:, 0]) + np.square(xy[:, 1:] - points[:, 1])
+        return (squared < _CORE_LANE_RANGE_M**2).any(1)
+
+    now = HORIZON.obs_len - 1
+    seen = np.flatnonzero(tracks.valid[:, now])
+    found = np.zeros(len(tracks.ids), bool)
+    for start in range(0, len(seen), 64):  # in blocks, which bounds the memory
+        block = seen[start : start + 64]
+        found[block] = near(tracks.xy[block, now])
+    for agent in seen[~found[seen]]:  # the present settles nearly all
+        found[agent] = near(tracks.xy[agent, :now][tracks.valid[agent, :now]]).any()
+    return found

@@ -1,0 +1,73 @@
+"""From polylines to lane pieces, for all the lanes of a map at once."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from data import limits
+from data.scene import Lanes
+from utils.errors import UserError
+from utils.vocabulary import PIECE_POINTS, Flag
+
+PIECE_LENGTH_M = {"av1": 10.0, "av2": 15.0}
+
+
+class Polylines:
+    """Many polylines laid end to end on one axis of arc length, so that one interpolation samples them all."""
+
+    def __init__(self, points: np.ndarray, counts: Sequence[int] | np.ndarray) -> None:
+        """points: [sum of counts, 2 or 3], float64."""
+        if not np.all(counts):
+            raise UserError("a lane has no points")
+        if not (np.abs(points) < limits.COORDINATE_M).all():
+            raise UserError("a lane has a point that is not finite or out of range")
+        last = np.cumsum(counts) - 1
+        first = last + 1 - np.asarray(counts)
+        gaps = np.zeros(len(points))
+        gaps[1:] = np.sqrt(np.square(np.diff(points, axis=0)).sum(1))
+        gaps[first] = 1.0
+        self.points, self.arc = points, np.cumsum(gaps)
+        self.start, self.length = self.arc[first], self.arc[last] - self.arc[first]
+        limits.at_most(limits.LANE_LENGTH_M, self.length.max(), "metres in one lane")
+
+    def sample(self, line: np.ndarray, share: np.ndarray) -> np.ndarray:
+        """Points at shares of the lines' lengths, without z: [n], [n, k] or [k] -> [n, k, 2]."""
+        at = self.start[line, None] + share * self.length[line, None]
+        return np.stack([np.interp(at, self.arc, self.points[:, axis]) for axis in (0, 1)], -1)
+
+
+def cut_lanes(
+    lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: str
+) -> tuple[Lanes, np.ndarray]:
+    """Cut each centreline into equal pieces. Returns them, in float64, and the lane of each."""
+    counts = np.maximum(1, (lines.length / PIECE_LENGTH_M[data_ver] + 1e-7).astype(np.int64))
+    limits.at_most(limits.CITY_LANES, counts.sum(), "lane pieces")
+    lane = np.repeat(np.arange(len(counts)), counts)
+    first = np.cumsum(counts) - counts
+    within = np.arange(len(lane)) - first[lane]
+    xy = lines.sample(lane, (within[:, None] + np.linspace(0, 1, PIECE_POINTS)) / counts[lane, None])
+    inner = np.flatnonzero(within)
+    before, after = np.array(sorted(set(links)), np.int64).reshape(-1, 2).T
+    pairs = [np.stack([inner - 1, inner], 1), np.stack([(first + counts - 1)[before], first[after]], 1)]
+    return Lanes(xy, flags[lane], np.concatenate(pairs).astype(np.int32), len(xy)), lane
+
+
+def scene_lanes(
+    centrelines: Sequence[np.ndarray] | np.ndarray, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: str
+) -> Lanes:
+    """The pieces of one scene's own centrelines, which are measured from its origin."""
+    if not len(centrelines):
+        xy = np.zeros((0, PIECE_POINTS, 2), np.float32)
+        return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0)
+    limits.at_most(limits.SCENE_LANES, len(centrelines), "lanes")
+    lines = Polylines(np.concatenate(list(centrelines)), [len(line) for line in centrelines])
+    lanes, _ = cut_lanes(lines, flags, links, data_ver)
+    return Lanes(lanes.xy.astype(np.float32), lanes.flags, lanes.links, lanes.core)
+
+
+def known_links(ids: Sequence[object], successors: Iterable, predecessors: Iterable) -> list[tuple[int, int]]:
+    """Links as pairs of places in `ids`. A link to a lane that is absent is dropped."""
+    place = {lane: i for i, lane in enumerate(ids)}
+    forward = [(i, place[other]) for i, others in enumerate(successors) for other in others or () if other in place]
+    back = [(place[other], i) for i, others in enumerate(predecessors) for other in others or () if other in place]
+    return forward + back

@@ -1,0 +1,37 @@
+"""Mistakes that the user can mend, and how a script reports them."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterable
+
+
+class UserError(ValueError):
+    """A wrong path, flag, config or file. The message names the thing and the way out."""
+
+
+def run_script(main: Callable[[], int | None]) -> None:
+    """Exit with `main`'s status; a user's mistake gets its message, status 2 and no traceback."""
+    try:
+        sys.exit(main())
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}", file=sys.stderr)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(2)
+
+
+def some(names: Iterable[object], limit: int = 10) -> str:
+    """The first few of a list that may be long, for a message."""
+    texts = [str(name) for name in names]
+    return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what a mistyped word meant."""
+    known = sorted(known)
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {some(known, 20)}."

@@ -1,0 +1,134 @@
+"""An optimiser and its schedule. The learning rate is a pure function of progress, so a resume cannot forget it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from utils.errors import UserError, nearest
+from utils.muon import Muon
+
+Config = dict[str, Any]
+
+
+def _cosine(cfg: Config, epoch: float, start: float = 0.0) -> float:
+    done = min(1.0, (epoch - start) / max(cfg["T_max"] - start, 1e-9))
+    floor = cfg.get("eta_min", 0.0)
+    return floor + (cfg["init_lr"] - floor) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _cosine_warmup(cfg: Config, epoch: float) -> float:
+    warmup = cfg["T_warmup"]
+    if epoch >= warmup:
+        return _cosine(cfg, epoch, warmup)
+    lead = 0.01 * warmup if cfg.get("per_step") else 1  # the first stretch must not be spent at a rate of zero
+    return cfg["init_lr"] * (epoch + lead) / (warmup + lead)
+
+
+SCHEDULES: dict[str, Callable[[Config, float], float]] = {
+    "none": lambda cfg, epoch: cfg["init_lr"],
+    "cosine": _cosine,
+    "cosine_warmup": _cosine_warmup,
+    "step": lambda cfg, epoch: cfg["init_lr"] * cfg["gamma"] ** (epoch // cfg["step_size"]),
+    "polyline": lambda cfg, epoch: np.interp(epoch, cfg["milestones"], cfg["values"]),
+}
+_OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "muon": Muon,
+}
+_SCALES = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
+
+
+def _choose(cfg: Config, key: str, table: dict[str, Any], default: str) -> Any:
+    name = cfg.get(key) or default
+    if name not in table:
+        raise UserError(f"opt.{key} is {name!r}. {nearest(str(name), table)}")
+    return table[name]
+
+
+class Optimizer:
+    """`world_size` scales every learning rate, by the rule in `lr_scale_func`."""
+
+    def __init__(self, model: nn.Module, opt_cfg: Config, world_size: int = 1) -> None:
+        self.cfg = opt_cfg
+        self.epoch = 0
+        self.grad_norm = torch.zeros(())  # of the last step, before clipping; not finite if the step was skipped
+        self._schedule = _choose(opt_cfg, "scheduler", SCHEDULES, "none")
+        self._scale = world_size ** _choose(opt_cfg, "lr_scale_func", _SCALES, "none")
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        build = _choose(opt_cfg, "opt", _OPTIMISERS, "adam")
+        options = {"lr": 1.0, "weight_decay": opt_cfg.get("weight_decay") or 0.0, "fused": True}
+        if build is torch.optim.SGD:
+            options["momentum"] = opt_cfg.get("momentum", 0.9)
+        self.opt = build(self._parameters or [nn.Parameter(torch.zeros(0))], **options)
+        if options.get("momentum"):  # else a skipped first step would leave the fused kernel's buffers uninitialised
+            self.opt.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for p in self._parameters})
+        try:
+            self.set_epoch(0)
+        except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+            raise UserError(f"a key of the {opt_cfg.get('scheduler')} schedule is missing or wrong: {error}") from error
+
+    def set_epoch(self, epoch: int, fraction: float = 0.0) -> None:
+        """Move to a point of the schedule. The fraction of the epoch counts only with `per_step`."""
+        self.epoch = epoch
+        progress = epoch + fraction if self.cfg.get("per_step") else epoch
+        for group in self.opt.param_groups:
+            group["lr"] = float(self._schedule(self.cfg, progress) * self._scale)
+
+    def step_scheduler(self) -> None:
+        self.set_epoch(self.epoch + 1)
+
+    def current_lr(self) -> float:
+        return self.opt.param_groups[0]["lr"]
+
+    def zero_grad(self) -> None:
+        self.opt.zero_grad()
+
+    def step(self) -> float:
+        """Clip and apply the gradients, unless one is not finite. The device decides: the host does not wait."""
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        self.grad_norm = nn.utils.get_total_norm(gradients)
+        if self.cfg.get("grad_clip"):
+            nn.utils.clip_grads_with_norm_(self._parameters, self.cfg["grad_clip"], self.grad_norm)
+        self.opt.found_inf = (~self.grad_norm.isfinite()).float()  # type: ignore[attr-defined]
+        self.opt.step()
+        return self.current_lr()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.opt.state_dict() | {"epoch": self.epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes ours, or a bare PyTorch optimiser's. The settings stay those of the config."""
+        groups = self.opt.state_dict()["param_groups"]
+        if [len(g["params"]) for g in groups] != [len(g["params"]) for g in state["param_groups"]]:
+            raise UserError("the saved optimiser is of another kind or network. Start without --resume.")
+        groups = [ours | {"params": saved["params"]} for ours, saved in zip(groups, state["param_groups"], strict=True)]
+        self.opt.load_state_dict({"state": state["state"], "param_groups": groups})
+        self.set_epoch(state.get("epoch", self.epoch))
+
+
+class WeightAverage:
+    """An exponential moving average of a model's state, which forgets its random start quickly."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.decay = decay
+        self._live: dict[str, Tensor] = model.state_dict()
+        self.state = {name: tensor.clone() for name, tensor in self._live.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        weight = 1 - min(self.decay, (1 + step) / (10 + step))
+        for name, live in self._live.items():
+            if live.is_floating_point():
+                self.state[name].lerp_(live, weight)
+            else:
+                self.state[name].copy_(live)
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for name, tensor in self.state.items():
+            tensor.copy_(state[name])
