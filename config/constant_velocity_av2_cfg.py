@@ -1,0 +1,5 @@
+from config.base import Av2, ConstantVelocityAv1
+
+
+class AdvCfg(Av2, ConstantVelocityAv1):
+    """Constant velocity, on Argoverse 2."""

@@ -1,0 +1,5 @@
+from config.base import SimplAv1
+
+
+class AdvCfg(SimplAv1):
+    """SIMPL with Bézier curves, on Argoverse 1."""

@@ -1,0 +1,5 @@
+from config.base import SimplAv2
+
+
+class AdvCfg(SimplAv2):
+    """SIMPL with Bézier curves, on Argoverse 2."""

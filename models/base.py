@@ -1,0 +1,81 @@
+"""What the shipped networks and losses share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from utils.batch import Batch
+from utils.tensors import to_device
+
+Tensors = dict[str, Tensor]
+Terms = dict[str, tuple[Tensor, Tensor]]
+
+
+class Forecaster(nn.Module):
+    """A network that predicts many agents a scene, each in a frame of its own. Its `forward` returns at least:
+
+    xy      [targets, modes, steps, 2], in the target's frame
+    prob    [targets, modes]
+    anchor  [targets, 2] and
+    frame   [targets, 2, 2]: `xy @ frame.mT + anchor` is in the scene's frame
+    index   [targets, 2], the scene and agent of each
+    focal   [scenes], the row of each scene's focal agent
+    """
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__()
+        self.num_modes: int = cfg["g_num_modes"]
+        self.obs_len: int = cfg["g_obs_len"]
+        self.pred_len: int = cfg["g_pred_len"]
+        self.register_buffer("_place", torch.zeros(0), persistent=False)  # follows `.to`, even without weights
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_place").device
+
+    def pre_process(self, data: Batch) -> Any:
+        with torch.autocast(self.device.type, enabled=False):  # half precision cannot hold a position
+            return self.build_inputs(data if data.kind.device == self.device else to_device(data, self.device))
+
+    def build_inputs(self, data: Batch) -> Any:
+        """The network's inputs, from everything in the batch but its `future`."""
+        raise NotImplementedError
+
+    def post_process(self, out: Tensors) -> Tensors:
+        """`traj_pred` and `prob_pred` for the focal agents, and `agent_*` for all targets, in the scene's frame."""
+        with torch.autocast(self.device.type, enabled=False):
+            xy = (out["xy"].flatten(1, 2) @ out["frame"].mT + out["anchor"][:, None]).view_as(out["xy"])
+        result = {"agent_traj": xy, "agent_prob": out["prob"], "agent_index": out["index"]}
+        if "error" in out:
+            result["agent_error"] = out["error"]
+        return result | {"traj_pred": xy[out["focal"]], "prob_pred": out["prob"][out["focal"]]}
+
+
+class MeanLoss(nn.Module):
+    """A sum of means, each offered as its sum and its count.
+
+    The trainer divides by the count over all ranks and micro-batches, so that no split changes the gradient.
+    """
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__()
+        self.cfg = cfg
+
+    def terms(self, out: Tensors, data: Batch) -> Terms:
+        raise NotImplementedError
+
+    def counts(self, data: Batch) -> Tensor | None:
+        """The terms' counts, if the data alone settle them. Otherwise `--accumulate` costs a forward pass more."""
+        return None
+
+    def forward(self, out: Tensors, data: Batch) -> Tensors:
+        terms = self.terms(out, to_device(data, out["xy"].device))
+        means = {name: total / count.clamp_min(1e-9) for name, (total, count) in terms.items()}
+        return means | {"loss": torch.stack(list(means.values())).sum()}
+
+
+def local_truth(out: Tensors, data: Batch) -> tuple[Tensor, Tensor]:
+    """The targets' futures in their own frames, [targets, steps, 2], and their mask."""
+    scene, agent = out["index"].unbind(1)
+    return (data.future.xy[scene, agent] - out["anchor"][:, None]) @ out["frame"], data.future.valid[scene, agent]

@@ -1,0 +1,44 @@
+"""The baseline without weights, and the shortest example of a network and a loss."""
+
+from typing import Any
+
+import torch
+
+from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
+from utils.batch import Batch, first_rows
+from utils.geometry import at_step, last_seen, length
+
+
+class ConstantVelocity(Forecaster):
+    """Every mode keeps the mean velocity of the last `window` steps."""
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        self.window: int = cfg.get("window", 5)
+
+    def build_inputs(self, data: Batch) -> Tensors:
+        scene, agent = data.targets.unbind(1)
+        xy, valid = data.observed.xy[scene, agent], data.observed.valid[scene, agent]
+        last = last_seen(valid)
+        first = (valid & (torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window)).byte().argmax(1)
+        stride = (at_step(xy, last) - at_step(xy, first)) / (last - first).clamp_min(1)[:, None]
+        anchor = at_step(xy, last) + stride * (self.obs_len - 1 - last)[:, None]
+        focal = first_rows(data.target_counts, self.device)
+        return {"stride": stride, "anchor": anchor, "index": data.targets, "focal": focal}
+
+    def forward(self, inputs: Tensors) -> Tensors:
+        targets = len(inputs["stride"])
+        path = inputs["stride"][:, None] * torch.arange(1, self.pred_len + 1, device=self.device)[:, None]
+        return inputs | {
+            "xy": path[:, None].repeat(1, self.num_modes, 1, 1),
+            "prob": path.new_full((targets, self.num_modes), 1 / self.num_modes),
+            "frame": torch.eye(2, device=self.device).expand(targets, 2, 2),
+        }
+
+
+class DistanceLoss(MeanLoss):
+    """The first mode's mean distance from the truth."""
+
+    def terms(self, out: Tensors, data: Batch) -> Terms:
+        truth, valid = local_truth(out, data)
+        return {"reg_loss": ((length(out["xy"][:, 0] - truth) * valid).sum(), valid.sum())}
