@@ -9,23 +9,12 @@ from torch import Tensor
 
 from data.scene import Scene
 from utils.batch import Batch, Paths
-from utils.errors import UserError, nearest
 from utils.vocabulary import Role
-
-AGENT_CHOICES = ("focal", "scored", "all")
 
 
 class Sample(NamedTuple):
     scene: Scene
     targets: np.ndarray  # the agents whose futures are asked for, rising from the focal agent's 0
-
-
-def select_agents(scene: Scene, agents: str) -> np.ndarray:
-    """`scored` includes the focal agent; `all` adds every other agent that is seen now."""
-    if agents not in AGENT_CHOICES:
-        raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
-    chosen = scene.tracks.role <= (Role.FOCAL if agents == "focal" else Role.SCORED)
-    return np.flatnonzero(chosen | scene.tracks.valid[:, scene.obs_len - 1] if agents == "all" else chosen)
 
 
 def _pad(arrays: Sequence[np.ndarray], fill: int = 0) -> Tensor:

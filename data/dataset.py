@@ -6,8 +6,8 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from data.augment import mirror, shift_time
-from data.collate import Sample, collate, select_agents
-from data.scene import Scene
+from data.collate import Sample, collate
+from data.scene import Scene, select_agents
 from data.store import Store
 from utils.errors import UserError
 from utils.vocabulary import HORIZONS, STEP_S

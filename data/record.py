@@ -100,7 +100,9 @@ def decode(row: Mapping[str, Any], data_ver: str, city_lanes: Callable[[str], La
     points, sizes = row["polygon_xy"].reshape(-1, 2), row["polygon_sizes"]
     polygons = [points[end - size : end] for size, end in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
     pieces = row["city_pieces"] if shared else None
-    return Scene(row["id"], data_ver, row["city"], row["origin"], tracks, lanes, polygons[:areas], polygons[areas:], pieces)
+    return Scene(
+        row["id"], data_ver, row["city"], row["origin"], tracks, lanes, polygons[:areas], polygons[areas:], pieces
+    )
 
 
 def encode_city(lanes: Lanes) -> pa.Table:

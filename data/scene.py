@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from utils.vocabulary import HORIZONS, PIECE_POINTS, Flag
+from utils.errors import UserError, nearest
+from utils.vocabulary import AGENT_CHOICES, HORIZONS, PIECE_POINTS, Flag, Role
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -106,3 +107,11 @@ class Scene:
         from data.convert import from_dataframe
 
         return from_dataframe(tracks, lanes, **options)
+
+
+def select_agents(scene: Scene, agents: str) -> np.ndarray:
+    """`scored` includes the focal agent; `all` adds every other agent that is seen now."""
+    if agents not in AGENT_CHOICES:
+        raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
+    chosen = scene.tracks.role <= (Role.FOCAL if agents == "focal" else Role.SCORED)
+    return np.flatnonzero(chosen | scene.tracks.valid[:, scene.obs_len - 1] if agents == "all" else chosen)

@@ -64,7 +64,9 @@ def write_store(
             shards = _write_shards(source, folder, workers, progress, shard_scenes)
             return _finish(source, folder, shards, skip_bad)
     except Timeout:
-        raise UserError(f"another preprocess.py is writing {folder}. Wait for it, or choose another --save_dir.") from None
+        raise UserError(
+            f"another preprocess.py is writing {folder}. Wait for it, or choose another --save_dir."
+        ) from None
 
 
 def _refuse_foreign_files(folder: Path, data_ver: str) -> None:

@@ -23,6 +23,8 @@ class Forecaster(nn.Module):
     focal   [scenes], the row of each scene's focal agent
     """
 
+    uses_every_parameter = False  # if every step does, DDP need not search for the unused ones
+
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
         self.num_modes: int = cfg["g_num_modes"]

@@ -20,7 +20,9 @@ class ConstantVelocity(Forecaster):
         scene, agent = data.targets.unbind(1)
         xy, valid = data.observed.xy[scene, agent], data.observed.valid[scene, agent]
         last = last_seen(valid)
-        first = (valid & (torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window)).byte().argmax(1)
+        first = (
+            (valid & (torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window)).byte().argmax(1)
+        )
         stride = (at_step(xy, last) - at_step(xy, first)) / (last - first).clamp_min(1)[:, None]
         anchor = at_step(xy, last) + stride * (self.obs_len - 1 - last)[:, None]
         focal = first_rows(data.target_counts, self.device)

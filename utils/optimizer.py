@@ -12,6 +12,7 @@ from utils.errors import UserError, nearest
 from utils.muon import Muon
 
 Config = dict[str, Any]
+OPTIONAL_KEYS = ("weight_decay", "momentum", "grad_clip", "ema_decay", "per_step", "eta_min")
 
 
 def _cosine(cfg: Config, epoch: float, start: float = 0.0) -> float:

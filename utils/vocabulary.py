@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 STEP_S = 0.1
 PIECE_POINTS = 11
+AGENT_CHOICES = ("focal", "scored", "all")
 
 
 class Horizon(NamedTuple):

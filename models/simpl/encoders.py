@@ -1,5 +1,7 @@
 """One token an agent, and one a lane piece."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -63,14 +65,14 @@ class Aggregate(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.fc1 = blocks(width, width, width)
-        self.fc2 = blocks(2 * width, width, width)
+        self.fc2: Any = blocks(2 * width, width, width)
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.fc1(x)
         joint, *rest = self.fc2
-        own, pooled = joint.get_parameter("weight").chunk(2, 1)  # the pooled half is projected once, not once a node
-        z = F.linear(y, own).add_(F.linear(y.amax(1, keepdim=True), pooled, joint.get_parameter("bias")))
+        own, pooled = joint.weight.chunk(2, 1)  # the pooled half is projected once, not once a node
+        z = F.linear(y, own).add_(F.linear(y.amax(1, keepdim=True), pooled, joint.bias))
         for layer in rest:
             z = layer(z)
         return self.norm(x + z)

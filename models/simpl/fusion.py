@@ -26,7 +26,7 @@ class FusionLayer(nn.Module):
         super().__init__()
         self.heads, self.dropout, self.update_edge = heads, dropout, update_edge
         self.widths = [edge_width, width, width]
-        self.proj_memory = blocks(sum(self.widths), width)
+        self.proj_memory: Any = blocks(sum(self.widths), width)
         if update_edge:
             self.proj_edge = blocks(width, edge_width)
             self.norm_edge = nn.LayerNorm(edge_width)
@@ -36,16 +36,23 @@ class FusionLayer(nn.Module):
 
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The edge's weights; each token's share of a memory as receiver and as sender; and its folded queries."""
-        edge, receiver, sender = self.proj_memory.get_parameter("0.weight").split(self.widths, 1)
+        edge, receiver, sender = self.proj_memory[0].weight.split(self.widths, 1)
         query, key, _ = self.multihead_attn.in_proj_weight.chunk(3)
         queries = F.linear(x, query, self.multihead_attn.in_proj_bias[: len(query)]).unflatten(-1, (self.heads, -1))
         key = key.unflatten(0, (self.heads, -1)) * queries.shape[-1] ** -0.5
         folded = torch.einsum("...hc,hcd->...hd", queries, key).contiguous()  # the key's bias cancels in the softmax
-        as_receiver = F.linear(x, receiver, self.proj_memory.get_parameter("0.bias"))
+        as_receiver = F.linear(x, receiver, self.proj_memory[0].bias)
         return edge.contiguous(), as_receiver, F.linear(x, sender), folded
 
     def pairs(
-        self, edge: Tensor, weight: Tensor, receiver: Tensor, sender: Tensor, query: Tensor, mask: Tensor | None, update: bool
+        self,
+        edge: Tensor,
+        weight: Tensor,
+        receiver: Tensor,
+        sender: Tensor,
+        query: Tensor,
+        mask: Tensor | None,
+        update: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """All the work that is done once a pair. `edge` is [scenes, receivers, senders, width].
 
@@ -98,7 +105,9 @@ class Fusion(nn.Module):
             index = from_host(rows, x.device)
             mask = None if chunked else (from_host(real, x.device)[:, None, None] - 1) * 1e4
             result = self._fuse(x[index], tokens.pose[index], mask, int(agent_count.max()))
-            fused.append(result.flatten(0, 1)[from_host(np.flatnonzero(slot[: result.shape[1]] < agent_count), x.device)])
+            fused.append(
+                result.flatten(0, 1)[from_host(np.flatnonzero(slot[: result.shape[1]] < agent_count), x.device)]
+            )
         return torch.cat(fused)
 
     def _fuse(self, x: Tensor, pose: Tensor, mask: Tensor | None, agents: int) -> Tensor:

@@ -16,6 +16,8 @@ from utils.geometry import frame_of
 class Simpl(Forecaster):
     """Predicts every core agent, whichever targets were asked for: the others cost it nothing more."""
 
+    uses_every_parameter = True
+
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
         self.channels = cfg["in_actor"], cfg["in_lane"]
@@ -31,7 +33,12 @@ class Simpl(Forecaster):
         fused = self.fusion_net(self.actor_net(tokens.agents), self.lane_net(tokens.lanes), tokens)
         anchor, heading = tokens.pose[: len(fused)].chunk(2, 1)
         focal = first_rows(tokens.agent_counts, self.device)
-        return self.pred_net(fused) | {"anchor": anchor, "frame": frame_of(heading), "index": tokens.index, "focal": focal}
+        return self.pred_net(fused) | {
+            "anchor": anchor,
+            "frame": frame_of(heading),
+            "index": tokens.index,
+            "focal": focal,
+        }
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Only the work on pairs: the rest is cheap, and its shapes differ from scene to scene."""

@@ -1,0 +1,1 @@
+"""Seeded junctions and traffic, for the demo, the tests and the benchmarks."""

@@ -1,0 +1,103 @@
+"""The forecasts that an evaluation scores, scene by scene in the split's order: from models, or from files."""
+
+import math
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from data.split import Split
+from loader.batches import Batches
+from loader.loader import Loader, count_parameters
+from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
+from loader.pipeline import Pipeline, Rows, require_finite, split_scenes
+from models.attack import Attack
+from utils.batch import Batch
+from utils.distributed import World
+from utils.ensemble import ensemble
+from utils.errors import UserError
+from utils.forecast import Forecast
+from utils.gather import dict_gather_v1
+from utils.predictions import PredictionFile
+from utils.tensors import to_device
+from utils.truth import Truth
+
+MAIN = ""  # the label of the forecasts under test, among those that they are compared with
+Item = tuple[Truth, dict[str, Forecast]]
+
+
+def from_file(file: PredictionFile, truth: Truth) -> Forecast:
+    """Its forecasts for the agents that were asked for."""
+    forecast = file.forecast(truth.scene_id, truth.track_ids[0])
+    if truth.track_ids[0] not in forecast.track_ids:
+        raise UserError(f"{file.path} has no forecast for track {truth.track_ids[0]} of scene {truth.scene_id}.")
+    return forecast.take([track for track in truth.track_ids if track in forecast.track_ids])
+
+
+def from_files(files: list[PredictionFile], split: Split) -> Iterator[Item]:
+    for truth in map(split.truth, split.scene_ids):
+        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files])}
+
+
+def load_network(loader: Loader) -> Any:
+    net = loader.get_model().eval().requires_grad_(False)
+    if loader.checkpoint is None and count_parameters(net):
+        raise UserError(f"{loader.network_name()} needs trained weights. Name a checkpoint with --model_path.")
+    if loader.args.compile:
+        net.compile(dynamic=True)
+    return net
+
+
+class Models:
+    """Every rank predicts its turn of the batches, and rank 0 receives them all."""
+
+    def __init__(self, args: Namespace, world: World, loaders: list[Loader]) -> None:
+        if args.device_ids and (world.size > 1 or not set(args.device_ids) <= set(get_cuda_device_ids())):
+            raise UserError(f"--device_ids is for one process, and the visible GPUs are {get_cuda_device_ids()}.")
+        if args.attack is not None and len(loaders) > 1:
+            raise UserError("--attack takes one --model_path, not an ensemble.")
+        self.world = world
+        batch_size = loaders[0].setting("val_batch_size")
+        self.batch_size = batch_size * max(1, len(args.device_ids))
+        self.pipelines: list[Any] = [Pipeline(load_network(loader), precision=args.precision) for loader in loaders]
+        self.attack = None
+        if args.attack is not None:
+            attack = Attack(
+                self.pipelines[0], loaders[0].config["net"]["g_obs_len"], args.attack, batch_size, args.seed
+            )
+            self.attack = wrap_attack_multi_gpu(attack, args.device_ids)
+        self.pipelines = [wrap_pipeline_multi_gpu(pipeline, args.device_ids) for pipeline in self.pipelines]
+        self._timings: list[tuple[float, int]] = []
+
+    def run(self, batches: Batches, split: Split, workers: int) -> Iterator[Item]:
+        """All ranks go round the same number of times, with or without a batch."""
+        world = self.world
+        with batches.stream(batches.in_order(self.batch_size, world), world.device, workers) as stream:
+            for _ in range(math.ceil(len(batches) / (self.batch_size * world.size))):
+                item = next(stream, None)
+                parts = world.collect(item and to_device(self._predict(item[1][0]), "cpu"))
+                if not world.is_main:
+                    continue
+                merged = dict_gather_v1([part for part in parts if part], -1)
+                scenes = {label: zip(*map(split_scenes, members), strict=True) for label, members in merged.items()}
+                for variants in zip(*scenes.values(), strict=True):
+                    if (scene_id := variants[0][0].scene_id) in split.scene_ids:
+                        yield split.truth(scene_id), dict(zip(scenes, map(ensemble, variants), strict=True))
+
+    @torch.no_grad()
+    def _predict(self, batch: Batch) -> dict[str, list[Rows]]:
+        started = time.perf_counter()
+        rows = {MAIN: [require_finite(pipeline(batch)) for pipeline in self.pipelines]}  # which waits for the device
+        self._timings.append((time.perf_counter() - started, len(batch)))
+        if self.attack:
+            disturbed = {"attack": self.attack.worst(batch), "noise": self.attack.noise(batch)}
+            rows |= {label: [require_finite(self.pipelines[0](changed))] for label, changed in disturbed.items()}
+        return rows
+
+    def facts(self) -> dict[str, Any]:
+        """The latency runs from a batch on the device to its forecasts, and leaves out the first batch's warm-up."""
+        seconds, scenes = map(sum, zip(*(self._timings[1:] or self._timings), strict=True))
+        parameters = sum(count_parameters(pipeline) for pipeline in self.pipelines)
+        return {"parameters": parameters, "latency_ms": 1e3 * seconds / scenes, "batch_size": self.batch_size}

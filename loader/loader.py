@@ -1,0 +1,155 @@
+"""Builds the parts of an experiment from its config."""
+
+import inspect
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from loader.config import Config
+from utils.checkpoint import Checkpoint, check_weights, load_checkpoint
+from utils.errors import UserError, nearest
+from utils.flags import RECIPE_DEFAULTS, SPLITS
+from utils.optimizer import Optimizer
+from utils.sync_norm import synchronise_batch_norm
+
+
+class Loader:
+    """`args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; `set` and `train_epoches` are optional.
+
+    Without an `adv_cfg_path`, the config is that of the checkpoint given to `set_resume`.
+    """
+
+    def __init__(
+        self,
+        args: Any,
+        device: torch.device | str,
+        is_ddp: bool = False,
+        world_size: int = 1,
+        local_rank: int = 0,
+        verbose: bool = True,
+    ) -> None:
+        self.args, self.device = args, torch.device(device)
+        self.is_ddp, self.world_size, self.local_rank, self.verbose = is_ddp, world_size, local_rank, verbose
+        self.checkpoint: Checkpoint | None = None
+        self.checkpoint_path: str | Path | None = None
+
+    @cached_property
+    def config(self) -> Config:
+        if self.args.adv_cfg_path:
+            config = Config.load(self.args.adv_cfg_path)
+        elif self.checkpoint is not None:
+            config = Config.of(self.checkpoint, self.checkpoint_path)
+        else:
+            raise UserError("name a config with --adv_cfg_path, such as config.lanecast_av1_cfg, or give --model_path.")
+        return config.overridden(getattr(self.args, "set", None) or ())
+
+    def setting(self, name: str) -> Any:
+        """A flag's value; else the recipe's; else the default."""
+        given = getattr(self.args, name, None)
+        return (RECIPE_DEFAULTS | self.config.recipe)[name] if given is None else given
+
+    def set_resume(self, path: str | Path) -> None:
+        self.checkpoint, self.checkpoint_path = load_checkpoint(path), path
+
+    set_resmue = set_resume
+
+    def print(self, info: object) -> None:
+        if self.verbose:
+            print(info, flush=True)
+
+    def network_name(self) -> str:
+        return self.config["net"]["network"].rpartition(":")[2]
+
+    def load(self) -> tuple[Any, Any, Any, Optimizer, Any]:
+        dataset, model = self.get_dataset(), self.get_model()
+        return dataset, model, self.get_loss_fn(), self.get_optimizer(model), self.get_evaluator()
+
+    def get_dataset(self) -> Any:
+        """One set in mode `test`; else `(train_set, val_set)`. In mode `val`, `train_set` may be None."""
+        mode = self.args.mode
+        if mode not in SPLITS:
+            raise UserError(f"the mode is {mode!r}. {nearest(str(mode), SPLITS)}")
+        if mode == "test":
+            return self.get_split("test")
+        try:
+            train_set = self.get_split("train", training=True)
+        except (UserError, OSError):
+            if mode == "train":
+                raise
+            train_set = None
+        return train_set, self.get_split("val")
+
+    def get_split(self, split: str, training: bool = False, **options: Any) -> Any:
+        """Beyond the usual arguments, a data set gets those keys of its config that its constructor names."""
+        if not self.args.features_dir:
+            raise UserError("name the folder that preprocess.py wrote with --features_dir.")
+        cfg, build = self.config["dataset"], self.config.named_class("dataset")
+        usual = {"mode": split, "obs_len": cfg["g_obs_len"], "pred_len": cfg["g_pred_len"], "verbose": self.verbose}
+        if split != "test":
+            usual["aug"] = training and bool(self.setting("data_aug"))
+        named = list(inspect.signature(build).parameters)[1:]
+        extra = {key: value for key, value in (cfg | options).items() if key in named}
+        return build(os.path.join(self.args.features_dir, split, ""), **extra | usual)
+
+    def build_network(self, device: torch.device) -> Any:
+        """The bare network, with fresh weights, checked against the checkpoint."""
+        build = self.config.named_class("net")
+        if not issubclass(build, nn.Module):
+            raise UserError(f"the network {self.config['net']['network']} is not a torch.nn.Module.")
+        model = build(self.config["net"], device)
+        self.print(parameter_table(model))
+        if self.checkpoint is not None:
+            check_weights(model, self.checkpoint["state_dict"], self.checkpoint_path)
+        return model
+
+    def get_model(self) -> Any:
+        model = self.build_network(self.device)
+        if self.checkpoint is not None:
+            model.load_state_dict(self.checkpoint["state_dict"])
+        model.to(self.device)
+        if not self.is_ddp or not any(parameter.requires_grad for parameter in model.parameters()):
+            return model
+        tidy = getattr(model, "uses_every_parameter", False)
+        return DistributedDataParallel(
+            synchronise_batch_norm(model, self.device),
+            device_ids=[self.device] if self.device.type == "cuda" else None,
+            find_unused_parameters=not tidy,
+            forward_sync_buffers=not tidy,
+        )
+
+    def get_loss_fn(self) -> Any:
+        loss_fn = self.config.named_class("loss")(self.config["loss"], self.device)
+        return loss_fn.to(self.device) if isinstance(loss_fn, nn.Module) else loss_fn
+
+    def get_evaluator(self) -> Any:
+        return self.config.named_class("eval")(self.config["eval"])
+
+    def get_optimizer(self, model: nn.Module) -> Optimizer:
+        cfg = self.config["opt"]
+        cfg["T_max"] = cfg.get("T_max") or self.setting("train_epoches")
+        optimizer = Optimizer(model, cfg, self.world_size)
+        if self.checkpoint is not None:
+            optimizer.set_epoch(int(self.checkpoint.get("epoch", 0)))
+            if self.checkpoint.get("opt_state"):
+                optimizer.load_state_dict(self.checkpoint["opt_state"])
+        return optimizer
+
+
+def unwrap(model: Any) -> Any:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def count_parameters(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def parameter_table(model: nn.Module) -> str:
+    counts = {name: count_parameters(part) for name, part in model.named_children()}
+    counts |= {name: parameter.numel() for name, parameter in model.named_parameters(recurse=False)}
+    rows = [*counts.items(), ("total", count_parameters(model))]
+    return "\n".join([f"{type(model).__name__} parameters", *(f"  {name:<20}{count:>14,}" for name, count in rows)])

@@ -1,0 +1,82 @@
+"""Finding what a config names. The user's own files come before ours, even where their folders share our names."""
+
+import importlib
+import importlib.util
+import re
+import sys
+import zlib
+from pathlib import Path
+from types import ModuleType
+
+from utils.errors import UserError, nearest
+
+ROOT = Path(__file__).resolve().parents[1]
+PREFIX = __name__.removesuffix("loader.resolve")  # "lanecast." once installed
+
+
+def load_file(path: Path) -> ModuleType:
+    """Run a file as a module with a name of its own. It may import its neighbours."""
+    path = path.resolve()
+    _search_last(path.parent)
+    spec = importlib.util.spec_from_file_location(_private_name(path), path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no cached bytecode: configs are edited quickly
+    return module
+
+
+def find_module(name: str, wanted: str, folder: str | None = None) -> ModuleType:
+    """The module that offers `wanted`: in the config's `folder`, the working directory, Lanecast, or anywhere."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UserError(f"{name!r} is neither a module's name nor a .py file that exists.")
+    for base in (Path(place).resolve() for place in (folder, Path.cwd()) if place):
+        stem = base.joinpath(*name.split("."))
+        for path in (stem.with_suffix(".py"), stem / "__init__.py"):
+            if base != ROOT and path.is_file() and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
+                return _import_from(base, name, path)
+    inner = name.removeprefix("lanecast.")
+    ours = (ROOT / inner.split(".")[0] / "__init__.py").is_file()
+    try:
+        return importlib.import_module(PREFIX + inner if ours else name)
+    except ModuleNotFoundError as error:
+        if not (PREFIX + inner if ours else name).startswith(error.name or "?"):
+            raise UserError(f"{name} imports {error.name}, which is not installed.") from error
+        shipped = (f"{file.parent.name}.{file.stem}" for file in ROOT.glob("config/*_cfg.py"))
+        hint = (
+            nearest(inner, shipped) if wanted == "AdvCfg" else "Put it beside the config or in the working directory."
+        )
+        raise UserError(f"no module {name}. {hint}") from error
+
+
+def resolve_class(reference: object, folder: str | None = None) -> type:
+    """The class that "module:Class" names."""
+    module_name, _, name = str(reference).partition(":")
+    if not name.isidentifier():
+        raise UserError(f"the config names a class as {reference!r}; write it as 'module:Class'.")
+    module = find_module(module_name, name, folder)
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise UserError(f"{module_name} has no class {name}. {nearest(name, classes)}")
+    return found
+
+
+def _import_from(base: Path, name: str, path: Path) -> ModuleType:
+    if _private_name(path) in sys.modules:
+        return sys.modules[_private_name(path)]
+    _search_last(base)
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        spec = None
+    reachable = spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path.resolve()
+    return importlib.import_module(name) if reachable else load_file(path)
+
+
+def _private_name(path: Path) -> str:
+    return f"_user_{zlib.crc32(bytes(path.resolve())):08x}"
+
+
+def _search_last(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,168 @@
+"""A training run's folder: claiming it, resuming from it, and what is written to it."""
+
+import json
+import math
+import platform
+import subprocess
+import sys
+import uuid
+from argparse import Namespace
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from loader.config import Config
+from loader.loader import Loader
+from loader.resolve import ROOT
+from loader.sampler import Progress
+from utils.checkpoint import Checkpoint, load_checkpoint, plain, save_checkpoint
+from utils.distributed import World
+from utils.errors import UserError
+from utils.files import atomic, new_folder, write_json
+from utils.logger import Logger
+
+_RUN_FILES = ("last.tar", "best.tar", "metrics.jsonl", "config.json")
+_LOCK_WAIT_S = 15  # long enough for a stopped job to write its last checkpoint
+
+
+class Run:
+    """Rank 0 alone reads and writes, so the other nodes need not see its disk."""
+
+    def __init__(self, args: Namespace, world: World, loader: Loader) -> None:
+        """Decide where to start from, and hand that checkpoint to the loader. Nothing is written yet."""
+        self.args, self.world, self.loader = args, world, loader
+        self.folder, self.resumed, path, checkpoint = world.on_main(self._find_start)
+        if checkpoint is not None and not self.resumed:
+            checkpoint = {
+                key: checkpoint[key] for key in ("state_dict", "config", "recipe", "config_folder") if key in checkpoint
+            }
+        loader.checkpoint, loader.checkpoint_path = checkpoint, path
+        self.saved: Checkpoint = checkpoint if self.resumed else {}
+        self.id: str = self.saved.get("run_id") or uuid.uuid4().hex
+        self.history: list[dict[str, Any]] = self.saved.get("history", [])
+        stretches = tuple((size, steps) for size, steps in self.saved.get("stretches", ()))
+        self.progress = Progress(int(self.saved.get("epoch", 0)), self.saved.get("step", 0), stretches)
+        self.logger = Logger(None)
+        self._lock: Any = None
+        self._facts: dict[str, Any] = {}
+
+    def _find_start(self) -> tuple[Path | None, bool, Any, Checkpoint | None]:
+        args, restarted = self.args, self.world.recall("run")
+        folder = Path(restarted) if restarted else args.output_dir
+        if folder and folder.is_dir():
+            self._hold(folder).release()
+        last = folder / "last.tar" if folder and (folder / "last.tar").exists() else None
+        if last and (restarted or (args.resume and not args.model_path)):
+            return folder, True, last, load_checkpoint(last)
+        checkpoint = load_checkpoint(args.model_path) if args.model_path else None
+        if folder and not restarted and any((folder / name).exists() for name in _RUN_FILES):
+            if not args.resume:
+                raise UserError(f"{folder} already holds a run. Add --resume to go on, or choose another --output_dir.")
+            held = last or (folder / "best.tar" if (folder / "best.tar").exists() else None)
+            if held and checkpoint and checkpoint.get("run_id") != _run_id(folder):
+                raise UserError(
+                    f"{folder} holds another run than {args.model_path}. Leave out --model_path to go on "
+                    "with it, or choose another --output_dir."
+                )
+            if held and not checkpoint:
+                raise UserError(f"{folder} has lost its last.tar. Resume with --model_path {held}.")
+        return folder, bool(args.resume and checkpoint), args.model_path, checkpoint
+
+    def open(self, data: dict[str, str], settings: dict[str, Any]) -> None:
+        """Compare this run with the one that it resumes, then claim the folder."""
+        self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
+        notes = self._compare(data, settings) if "format" in self.saved else []
+        self.folder = self.world.on_main(self._claim)
+        self.logger.print(f"run folder: {self.folder}")
+        if self.resumed:
+            self.logger.print(
+                f"resuming {self.loader.checkpoint_path} at epoch {self.progress.epoch}, step {self.progress.step}"
+            )
+        for note in notes:
+            self.logger.print(f"note: {note}, so the run is no longer bit-exact with an undisturbed one")
+
+    def _compare(self, data: dict[str, str], settings: dict[str, Any]) -> list[str]:
+        def changes(kind: str, now: dict[str, Any]) -> list[str]:
+            then = self.saved[kind]
+            return [f"{k} was {then.get(k)} and is {now.get(k)}" for k in then | now if then.get(k) != now.get(k)]
+
+        other_data = [f"the data: {change}" for change in changes("data", data)]
+        serious = self.loader.config.differences(Config.of(self.saved, "")) + other_data
+        if serious and not self.args.allow_changes:
+            raise UserError(
+                f"{self.loader.checkpoint_path} comes from another experiment: {'; '.join(serious)}. Add --allow_changes "
+                "to resume anyway, or give it as --model_path without --resume to start from its weights."
+            )
+        if other_data:
+            self.progress = Progress(self.progress.epoch, self.progress.step)
+        return serious + changes("settings", settings)
+
+    def _claim(self) -> Path:
+        folder = self.folder or new_folder(self.loader.network_name().lower())
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = self._hold(folder)
+        self.world.remember("run", str(folder))
+        if not (folder / "best.tar").exists():
+            self.history = [row | {"best": False} for row in self.history]
+        versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")} | {
+            "python": platform.python_version()
+        }
+        write_json(
+            folder / "config.json", self._facts | {"command": sys.argv, "versions": versions, "commit": _commit()}
+        )
+        self._write_history(folder)
+        self.logger = Logger(folder, self.progress.step)
+        return folder
+
+    def _hold(self, folder: Path) -> Any:
+        lock = FileLock(folder / ".lock", timeout=_LOCK_WAIT_S)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"another train.py is using {folder}. Stop it, or choose another --output_dir.") from None
+        return lock
+
+    def record(self, metrics: dict[str, float], rank_metric: str) -> bool:
+        """Note a validation of the epoch that has just ended. Returns whether it is the best so far."""
+        best = min((row.get(rank_metric, math.inf) for row in self.history if row["best"]), default=math.inf)
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        is_best = metrics[rank_metric] < best
+        self.history.append({"epoch": self.progress.epoch, "step": self.progress.step, "best": is_best} | finite)
+        return is_best
+
+    def save(self, state: dict[str, Any], best: bool = False) -> None:
+        def write() -> None:
+            content = state | self._facts | plain(vars(self.progress)) | {"history": self.history}
+            for name in ("best.tar", "last.tar") if best else ("last.tar",):
+                save_checkpoint(self.folder / name, content)
+            self._write_history(self.folder)
+
+        self.world.on_main(write)
+
+    def _write_history(self, folder: Path) -> None:
+        rows = [{name: value for name, value in row.items() if name != "best"} for row in self.history]
+        with atomic(folder / "metrics.jsonl") as scratch:
+            scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+    def close(self) -> None:
+        self.logger.close()
+        if self._lock is not None:
+            self._lock.release()
+
+
+def _run_id(folder: Path) -> str:
+    try:
+        return json.loads((folder / "config.json").read_bytes())["run_id"]
+    except (OSError, ValueError, KeyError):
+        return ""
+
+
+def _commit() -> str | None:
+    with suppress(OSError):
+        if (ROOT / ".git").exists():
+            command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
+            return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    return None

@@ -1,0 +1,69 @@
+"""Raw Argoverse files, or synthetic scenes, to a feature store."""
+
+from utils.flags import preprocess_flags
+
+if __name__ == "__main__":
+    preprocess_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import replace
+
+from data.sources import Source, find_splits
+from data.store_writer import write_store
+from data.synthetic.source import Synthetic, synthetic_splits
+from utils.errors import UserError, run_script
+from utils.runtime import usable_cores
+
+SMALL_SCENES = 1024
+
+
+def synthetic_sources(args: Namespace) -> dict[str, Synthetic]:
+    count, data_ver = min(args.synthetic, SMALL_SCENES) if args.small else args.synthetic, args.data_ver or "av1"
+    if args.mode:
+        return {args.mode: Synthetic(count, args.mode, data_ver, args.seed)}
+    return synthetic_splits(count, data_ver, args.seed)
+
+
+def raw_sources(args: Namespace) -> Mapping[str, Source]:
+    splits = find_splits(args.data_dir, args.mode, args.map_dir)
+    for split in splits.values():
+        if args.data_ver not in (None, split.data_ver):
+            raise UserError(f"{split.folder} holds {split.data_ver} files, not {args.data_ver}. Leave out --data_ver.")
+    return {name: replace(s, items=s.items[:SMALL_SCENES]) if args.small else s for name, s in splits.items()}
+
+
+def write_raw_files(args: Namespace) -> None:
+    from data.synthetic.raw import write_raw  # the only part that needs pandas
+
+    if not args.synthetic or (args.save_dir.is_dir() and any(args.save_dir.iterdir())):
+        raise UserError("--raw needs --synthetic N, and a --save_dir that is new or empty.")
+    write_raw(args.save_dir, synthetic_sources(args).values())
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = preprocess_flags().parse_args(argv)
+    if args.raw:
+        write_raw_files(args)
+        return 0
+    sources = synthetic_sources(args) if args.synthetic else raw_sources(args)
+    workers = usable_cores() if args.workers is None else args.workers
+    status = 0
+    for split, source in sources.items():
+        folder = args.save_dir / split
+        written = write_store(source, folder, workers, args.skip_bad, progress=not args.no_pbar)
+        for message in written.broken:
+            print(f"broken: {message}", file=sys.stderr)
+        counts = f"{folder}: {written.scenes} {source.data_ver} scenes"
+        if written.finished:
+            print(counts + (f"; {len(written.broken)} broken ones skipped" if written.broken else ""))
+            continue
+        status = 2
+        way_out = ", or add --skip_bad to do without them" if written.scenes else ""
+        print(f"error: {counts} kept, {len(written.broken)} broken. Mend them and run again{way_out}.", file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    run_script(main)

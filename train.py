@@ -1,0 +1,185 @@
+"""Train a config, on one process or under PyTorch's launcher."""
+
+from utils.flags import train_flags
+
+if __name__ == "__main__":
+    train_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+
+import json
+import time
+from argparse import Namespace
+from contextlib import closing
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from loader import Loader
+from loader.batches import Batches, seed_everything, share_cores
+from loader.construct import without_storage
+from loader.monitor import Monitor
+from loader.run import Run
+from loader.sampler import Sampler
+from loader.step import Step
+from loader.validate import sample_figures, validate
+from utils.distributed import StopRequest, World, join
+from utils.errors import UserError, nearest, run_script
+
+SKIPS_IN_A_ROW = {"fp32": 10, "bf16": 10, "fp16": 30}  # fp16 skips steps while it finds its loss scale
+SHOWN = ("loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k")
+
+
+class Trainer:
+    def __init__(self, args: Namespace, world: World, loader: Loader, run: Run) -> None:
+        self.args, self.world, self.loader, self.run = args, world, loader, run
+        self.workers = share_cores(world, args.workers)
+        self.epochs = loader.setting("train_epoches")
+        self.bars = world.is_main and not args.no_pbar
+
+        seed_everything(args.seed)
+        splits = ("train", "val") if args.train_on_val else ("train",)
+        train_sets = {split: loader.get_split(split, training=True) for split in splits}
+        self.train_data = Batches(list(train_sets.values()), args.seed)
+        self.val_data = Batches([loader.get_split("val", agents="scored")], args.seed)
+        batch_size = self.batch_size()
+        self.sampler = Sampler(self.train_data.sizes(), args.seed, batch_size, args.accumulate, world.rank, world.size)
+
+        seed_everything(args.seed)
+        model = loader.get_model()
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
+        self.evaluator = loader.get_evaluator()
+        if hasattr(self.evaluator, "metric_names") and not args.rank_metric.endswith("loss"):
+            self.check_rank_metric(self.evaluator.metric_names)
+        self.step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), world, args.precision, args.seed)
+        self.step.load_state_dict(run.saved)
+        if args.compile:
+            self.step.net.compile(dynamic=True)
+
+        settings = {name: getattr(args, name) for name in ("seed", "accumulate", "precision", "compile")}
+        settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
+        settings |= {"train_batch_size": batch_size, "processes": world.size, "threads": torch.get_num_threads()}
+        data = {split: fingerprint(s) for split, s in (train_sets | {"validation": self.val_data.datasets[0]}).items()}
+        run.open(data, settings | {"device": world.device.type})
+        self.monitor = Monitor(run.logger, world, SKIPS_IN_A_ROW[args.precision])
+
+    def batch_size(self) -> int:
+        """A recipe's `scenes_a_step` is shared out, so that it means the same on any number of processes."""
+        whole = self.loader.config.recipe.get("scenes_a_step")
+        if whole and not self.args.train_batch_size:
+            return max(1, round(whole / (self.world.size * self.args.accumulate)))
+        return self.loader.setting("train_batch_size")
+
+    def train(self, stop: StopRequest) -> int:
+        """Returns the signal that stopped it, or 0."""
+        run, step, monitor = self.run, self.step, self.monitor
+        shares = self.sampler.shares(run.progress, self.epochs)
+        unrehearsed = run.progress.step > 0 and self.world.size > 2
+        with self.train_data.stream(shares, self.world.device, self.workers) as stream:
+            while run.progress.epoch < self.epochs:
+                started, title = time.perf_counter(), f"epoch {run.progress.epoch + 1}/{self.epochs}"
+                monitor.restart_clock()
+                for _ in (bar := tqdm(self.sampler.steps(run.progress), title, leave=False, disable=not self.bars)):
+                    share, batches = monitor.wait_for(stream)
+                    if unrehearsed:
+                        step.rehearse(share, batches, run.progress.step)
+                        unrehearsed = False
+                    outcome = step(share, batches, run.progress.step)
+                    run.progress = run.progress.after_step(self.sampler.scenes_a_step)
+                    monitor.add(outcome, run.progress.step, step.optimizer.current_lr())
+                    bar.set_postfix(loss=monitor.loss, refresh=False)
+                    signal = stop.anywhere()
+                    if signal or (self.args.save_every and run.progress.step % self.args.save_every == 0):
+                        self.save()
+                    if signal:
+                        return signal
+                if signal := self.end_epoch(stop, f"{title}: {time.perf_counter() - started:.1f} s"):
+                    return signal
+        return 0
+
+    def end_epoch(self, stop: StopRequest, summary: str) -> int:
+        run, args, done = self.run, self.args, self.run.progress.epoch + 1
+        self.monitor.flush(run.progress.step, self.step.optimizer.current_lr())
+        if done == self.epochs and self.monitor.skipped_in_a_row >= max(run.progress.step, 1):
+            self.monitor.give_up()
+        summary += f", train loss {self.monitor.loss:.3f}"
+        metrics = None
+        if done % self.loader.setting("val_interval") == 0 or done == self.epochs:
+            self.save()  # a stop or a crash from here on costs only the validation
+            metrics = self.validate(stop)
+            if signal := stop.anywhere():
+                return signal
+            self.check_rank_metric(list(metrics))
+            run.logger.scalars("val", metrics, run.progress.step)
+            shown = [name for name in metrics if name in (*SHOWN, args.rank_metric)]
+            summary += "; val " + ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+        run.progress = run.progress.next_epoch()
+        self.step.optimizer.set_epoch(done)
+        self.save(best=metrics is not None and run.record(metrics, args.rank_metric))
+        run.logger.print(summary)
+        return 0
+
+    def validate(self, stop: StopRequest) -> dict[str, float]:
+        with self.step.averaged() as net:
+            metrics = validate(
+                *(net, self.step.loss_fn, self.evaluator, self.val_data, self.world),
+                batch_size=self.loader.setting("val_batch_size"),
+                workers=self.workers,
+                precision=self.args.precision,
+                progress=self.bars,
+                interrupted=stop.here,
+            )
+            if self.world.is_main and not stop.here():
+                figures = sample_figures(net, self.val_data.datasets[0], self.world.device)
+                self.run.logger.figures("val", figures, self.run.progress.step)
+        return metrics
+
+    def save(self, best: bool = False) -> None:
+        self.monitor.flush(self.run.progress.step, self.step.optimizer.current_lr())
+        self.run.save(self.step.state_dict(), best)
+
+    def check_rank_metric(self, known: list[str]) -> None:
+        name = self.args.rank_metric
+        if name not in known:
+            raise UserError(f"--rank_metric {name} is not among the evaluator's metrics. {nearest(name, known)}")
+
+
+def fingerprint(dataset: Any) -> str:
+    return f"{len(dataset)} scenes {getattr(getattr(dataset, 'store', None), 'fingerprint', '')}".strip()
+
+
+def dry_run(args: Namespace) -> None:
+    loader = Loader(args, "cpu")
+    if args.model_path:
+        loader.set_resume(args.model_path)
+    print(json.dumps(loader.config.stored(), indent=1))
+    loader.config.named_class("net")  # import it while the constructors are real
+    try:
+        with without_storage():
+            loader.build_network(torch.device("meta"))
+    except (RuntimeError, NotImplementedError, TypeError) as error:
+        print(f"note: the network needs real values to be built ({error}), so it is built on the CPU")
+        loader.build_network(torch.device("cpu"))
+    if args.model_path:
+        print(f"{args.model_path} fits the network")
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = train_flags().parse_args(argv)
+    if args.dry_run:
+        dry_run(args)
+        return 0
+    with join(args.device) as world:
+        loader = Loader(args, world.device, world.size > 1, world.size, world.device.index or 0, world.is_main)
+        with closing(Run(args, world, loader)) as run, StopRequest(world) as stop:
+            if signal := Trainer(args, world, loader, run).train(stop):
+                run.logger.print(
+                    f"stopped at step {run.progress.step}. To go on, add --resume --output_dir {run.folder}"
+                )
+                return 128 + signal
+            run.logger.print(f"done: the checkpoints are in {run.folder}")
+    return 0
+
+
+if __name__ == "__main__":
+    run_script(main)

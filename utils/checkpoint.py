@@ -1,0 +1,93 @@
+"""Checkpoints: plain values and tensors, written whole or not at all, and opened without running any code."""
+
+import io
+import pickle
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from utils.errors import UserError, some
+from utils.files import atomic
+
+FORMAT = "lanecast-checkpoint"
+VERSION = 1
+Checkpoint = dict[str, Any]
+
+# SIMPL's optimiser state holds its learning rate as a NumPy number, under either of NumPy's module names.
+_SCALAR = np.float64(0).__reduce__()[0]
+_NUMPY_NUMBERS: list[Any] = [(_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+_NUMPY_NUMBERS += [np.dtype, *(type(np.dtype(name)) for name in ("float32", "float64", "int64"))]
+
+
+def plain(value: Any) -> Any:
+    """What JSON and `weights_only=True` both accept. An object that is neither is recorded by its type's name."""
+    if isinstance(value, np.generic | np.ndarray | Tensor):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if isinstance(value, str | PurePath | torch.device):
+        return f"{value}"
+    return value if isinstance(value, int | float | None) else getattr(value, "__name__", type(value).__name__)
+
+
+def save_checkpoint(path: Path, content: Checkpoint) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as an internal error
+    torch.save({"format": FORMAT, "version": VERSION} | content, buffer)
+    with atomic(path) as scratch:
+        scratch.write_bytes(buffer.getbuffer())
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    """Ours, or one in SIMPL's format."""
+    if not Path(path).is_file():
+        raise UserError(f"the checkpoint {path} is not a file. Name a .tar, such as a run's last.tar.")
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise ValueError("a checksum fails")
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS), warnings.catch_warnings(action="ignore"):
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception as error:
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise UserError(
+                f"{path} holds pickled objects, and opening it could run their code. If you trust it, load it "
+                "yourself and save its epoch and state_dict alone."
+            ) from error
+        raise UserError(f"{path} is truncated, damaged or not a checkpoint. Use another copy of it.") from error
+    weights = content.get("state_dict") if isinstance(content, dict) else None
+    if not isinstance(weights, dict) or content.get("format", FORMAT) != FORMAT:
+        raise UserError(f"{path} is not a Lanecast or SIMPL checkpoint: it has no state_dict of theirs.")
+    if "format" in content and content["version"] > VERSION:
+        raise UserError(f"{path} has format {content['version']}, and this release reads {VERSION}. Upgrade it.")
+    if "format" not in content:
+        content = {key: content[key] for key in ("epoch", "opt_state") if key in content}
+    if all(str(key).startswith("module.") for key in weights):
+        weights = {key.removeprefix("module."): value for key, value in weights.items()}
+    return content | {"state_dict": {str(key).replace("_orig_mod.", ""): value for key, value in weights.items()}}
+
+
+def check_weights(model: nn.Module, weights: Mapping[str, Any], name: object) -> None:
+    wanted = {key: tuple(getattr(value, "shape", ())) for key, value in model.state_dict().items()}
+    found = {key: tuple(getattr(value, "shape", ())) for key, value in weights.items()}
+    faults = {
+        "it lacks": [key for key in wanted if key not in found],
+        "it has extra": [key for key in found if key not in wanted],
+        "shapes differ in": [
+            f"{k} ({found[k]}, not {shape})" for k, shape in wanted.items() if found.get(k, shape) != shape
+        ],
+    }
+    if listed := [f"{fault} {some(keys, 3)}" for fault, keys in faults.items() if keys]:
+        raise UserError(
+            f"{name} does not fit {type(model).__name__}: {'; '.join(listed)}. Use the config that it was trained with."
+        )

@@ -1,0 +1,173 @@
+"""The scripts' command lines. Nothing here loads PyTorch, so that `--help` and a typing mistake answer at once."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+SPLITS = ("train", "val", "test")
+RECIPE_DEFAULTS = {
+    "train_epoches": 10,
+    "train_batch_size": 4,
+    "val_batch_size": 16,
+    "val_interval": 1,
+    "data_aug": False,
+}
+
+
+def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not least <= kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be a number from {least} up")
+        return kind(text)
+
+    return number
+
+
+def _parser(description: str, *examples: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        usage="%(prog)s [flags]",
+        description=description,
+        epilog="example:\n  " + "\n  ".join(examples),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def _add_experiment(parser: argparse.ArgumentParser, modes: tuple[str, ...]) -> None:
+    add = parser.add_argument_group("experiment").add_argument
+    add("--adv_cfg_path", metavar="CFG", help="a config module, or a .py file; our checkpoints carry their own")
+    add("--features_dir", metavar="DIR", help="what preprocess.py wrote")
+    add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as in net.d_embed=64")
+    add("--mode", choices=modes, default=modes[0], help="default: %(default)s")
+    add("--seed", type=_at_least(0), default=42, help="default: %(default)s")
+
+
+def _add_machine(parser: argparse.ArgumentParser) -> Callable[..., Any]:
+    add = parser.add_argument_group("machine").add_argument
+    add("--device", help="cpu, cuda or cuda:N; default: CUDA where there is one")
+    add("--use_cuda", action="store_true", help="use CUDA where there is one, as is the default")
+    add("--precision", choices=("fp32", "bf16", "fp16"), default="fp32", help="default: %(default)s")
+    add("--compile", action="store_true", help="use torch.compile")
+    add("--workers", type=_at_least(0), metavar="N", help="data workers a process; default: by the free cores")
+    add("--val_batch_size", type=_at_least(1), metavar="N", help="scenes a process")
+    add("--no_pbar", action="store_true", help="no progress bars")
+    return add
+
+
+def preprocess_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Read Argoverse 1 or 2 into a feature store. If stopped, the same command goes on.",
+        "python preprocess.py --data_dir ~/argoverse2 --save_dir features/av2",
+    )
+    group = parser.add_argument_group("input")
+    source = group.add_mutually_exclusive_group(required=True).add_argument
+    source("--data_dir", type=Path, metavar="RAW", help="the download's root, or with --mode one split's folder")
+    source("--synthetic", type=_at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
+    add = group.add_argument
+    add("--mode", choices=SPLITS, help="only this split; default: every one found")
+    add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
+    add("--small", action="store_true", help="only the first 1,024 scenes of each split")
+    add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
+    add = parser.add_argument_group("synthetic scenes").add_argument
+    add("--data_ver", choices=("av1", "av2"), help="the data set that they imitate; default: av1")
+    add("--seed", type=_at_least(0), default=0, help="default: %(default)s")
+    add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
+    add = parser.add_argument_group("output").add_argument
+    add("--save_dir", type=Path, required=True, metavar="DIR", help="gets a folder for each split")
+    add("--workers", type=_at_least(0), metavar="N", help="processes; default: one a core")
+    add("--no_pbar", action="store_true", help="no progress bars")
+    return parser
+
+
+def train_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Train on one process, or on many under PyTorch's launcher.",
+        "python train.py --adv_cfg_path config.lanecast_av1_cfg --features_dir features/av1",
+        "python -m torch.distributed.run --nproc_per_node 8 train.py --adv_cfg_path ... --features_dir ...",
+    )
+    _add_experiment(parser, ("train", "val"))
+    add = parser.add_argument_group("recipe (the defaults are the config's)").add_argument
+    add("--train_epoches", "--train_epochs", type=_at_least(1), metavar="N")
+    add("--train_batch_size", type=_at_least(1), metavar="N", help="scenes a process and micro-batch")
+    add("--accumulate", type=_at_least(1), default=1, metavar="N", help="micro-batches a step")
+    add("--val_interval", type=_at_least(1), metavar="EPOCHS", help="the last epoch is always validated")
+    add("--data_aug", action="store_true", default=None, help="augment the training scenes")
+    add("--no_data_aug", action="store_false", default=None, dest="data_aug", help="do not")
+    add("--train_on_val", action="store_true", help="train on the train and val splits together")
+    add = parser.add_argument_group("run").add_argument
+    add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--resume", action="store_true", help="from --model_path, else last.tar in --output_dir, else the start")
+    add("--model_path", metavar="CKPT", help="without --resume: start from these weights")
+    add("--allow_changes", action="store_true", help="resume although the config or the data differ")
+    add("--save_every", type=_at_least(0), default=2000, metavar="STEPS", help="default: %(default)s")
+    add("--rank_metric", default="brier_fde_k", metavar="KEY", help="the lowest is best.tar; default: %(default)s")
+    add("--logger_writer", action="store_true", help="write TensorBoard events, as is the default")
+    add("--dry_run", action="store_true", help="print the config and the parameters, check --model_path, and stop")
+    _add_machine(parser)
+    return parser
+
+
+def eval_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Predict, score and export, alone or under PyTorch's launcher.",
+        "python eval.py --mode val --features_dir features/av1 --model_path runs/first/best.tar",
+    )
+    _add_experiment(parser, ("val", "test", "train"))
+    add = parser.add_argument_group("forecasts (several checkpoints or files are ensembled)").add_argument
+    add("--model_path", nargs="+", action="extend", default=[], metavar="CKPT")
+    add(
+        "--predictions", nargs="+", action="extend", default=[], type=Path, metavar="FILE", help="ours, or a submission"
+    )
+    add("--agents", choices=("focal", "scored", "all"), default="focal", help="default: %(default)s")
+    add = parser.add_argument_group("scores and output").add_argument
+    add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--submission", type=Path, metavar="FILE", help="also write the official .h5 (AV1) or .parquet (AV2)")
+    add("--labels", type=Path, metavar="FILE", help="the published Argoverse 2 test labels")
+    add("--baseline", type=Path, metavar="FILE", help="report the paired difference from these predictions")
+    add("--attack", type=_at_least(0, float), metavar="METRES", help="also score under a disturbance of this size")
+    add("--allow_partial", action="store_true", help="score the scenes that the files share, and name the others")
+    add = _add_machine(parser)
+    add("--device_ids", nargs="+", type=_at_least(0), default=[], metavar="N", help="several GPUs in one process")
+    for flag in ("--train_batch_size", "--train_epoches", "--val_interval", "--rank_metric"):  # SIMPL's command lines
+        add(flag, help=argparse.SUPPRESS)
+    for flag in ("--data_aug", "--logger_writer", "--resume"):
+        add(flag, action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def visualize_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Draw a scene and its forecasts. No display is needed.",
+        "python visualize.py --features_dir features/av1 --worst 3 --predictions predictions.parquet --output worst.png",
+    )
+    group = parser.add_argument_group("scene")
+    group.add_argument("--features_dir", type=Path, required=True, metavar="DIR", help="what preprocess.py wrote")
+    group.add_argument("--mode", choices=SPLITS, default="val", help="default: %(default)s")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add("--scene", metavar="ID")
+    add("--worst", type=_at_least(1), metavar="N", help="the scenes with the first file's highest minfde_k")
+    add = parser.add_argument_group("figure").add_argument
+    add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
+    add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")
+    return parser
+
+
+def export_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Write a Lanecast model to ONNX: tracks and lanes in, forecasts out.",
+        "python export.py --model_path runs/first/best.tar --output lanecast.onnx",
+    )
+    add = parser.add_argument_group("files").add_argument
+    add("--model_path", required=True, metavar="CKPT")
+    add("--output", type=Path, required=True, metavar="FILE")
+    return parser
+
+
+def demo_flags() -> argparse.ArgumentParser:
+    parser = _parser("Generate scenes, train on two processes, score, and draw a forecast.", "python demo.py")
+    add = parser.add_argument_group("demo").add_argument
+    add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--scenes", type=_at_least(1), default=1600, metavar="N", help="to train on; default: %(default)s")
+    return parser

@@ -1,0 +1,120 @@
+"""Files of paths, one a row, by scene. The paths wait on disk, so a file of any size and order needs little memory."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from utils.errors import UserError, some
+from utils.forecast import FOCAL
+from utils.vocabulary import HORIZONS
+
+VERSION_KEY, VERSION = b"lanecast_predictions_version", 1
+H5_NAME = "argoverse_forecasting"
+ID_COLUMNS = ("scenario_id", "track_id")
+_CHUNK_ROWS = 1024
+
+
+class _Chunk(NamedTuple):
+    scenes: list[str]
+    tracks: list[str]
+    prob: np.ndarray  # [rows]
+    xy: np.ndarray  # [rows, steps, 2]
+
+
+class PathTable:
+    """`columns` names a Parquet file's x and y, then its probability if it has one. An HDF5 file has no names."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path, self.steps = path, 0
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        self.scenes: dict[str, int] = {}
+        tracks: dict[str, int] = {}
+        scene_codes, track_codes, prob = [], [], []
+        try:
+            with path.open("rb") as file:
+                is_h5 = file.read(4) == b"\x89HDF"
+            for chunk in _h5_chunks(path) if is_h5 else _parquet_chunks(path, columns):
+                self._check(chunk)
+                scene_codes.append(np.array([self.scenes.setdefault(s, len(self.scenes)) for s in chunk.scenes], "i4"))
+                track_codes.append(np.array([tracks.setdefault(t, len(tracks)) for t in chunk.tracks], "i4"))
+                prob.append(chunk.prob.copy())
+                self._spool.write(chunk.xy.tobytes())
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+        except FileNotFoundError:
+            raise UserError(f"{path} does not exist.") from None
+        except (OSError, ValueError, TypeError, pa.ArrowException) as error:
+            raise UserError(f"{path} is truncated, or not a Parquet or HDF5 file of paths ({error})") from error
+        if not self.scenes:
+            raise UserError(f"{path} has no rows.")
+        scene = np.concatenate(scene_codes)
+        self._order, self._starts = np.argsort(scene, kind="stable"), np.append(0, np.bincount(scene).cumsum())
+        self._track, self._track_ids, self._prob = np.concatenate(track_codes), list(tracks), np.concatenate(prob)
+
+    def read(self, scene_id: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each track's paths, [rows, steps, 2], and their probabilities, in the file's order."""
+        code = self.scenes[scene_id]
+        by_track: dict[str, list[int]] = {}
+        for row in self._order[self._starts[code] : self._starts[code + 1]].tolist():
+            by_track.setdefault(self._track_ids[self._track[row]], []).append(row)
+        return {track: (np.array([self._path(r) for r in rows]), self._prob[rows]) for track, rows in by_track.items()}
+
+    def _path(self, row: int) -> np.ndarray:
+        size = self.steps * 2 * np.dtype(np.float64).itemsize
+        self._spool.seek(row * size)
+        return np.frombuffer(self._spool.read(size), np.float64).reshape(-1, 2)
+
+    def _check(self, chunk: _Chunk) -> None:
+        self.steps = self.steps or chunk.xy.shape[1]
+        if chunk.xy.shape[1] != self.steps:
+            raise UserError(f"scene {chunk.scenes[0]} has paths of {chunk.xy.shape[1]} points, others of {self.steps}")
+        sound = np.isfinite(chunk.xy).all((1, 2)) & np.isfinite(chunk.prob) & (chunk.prob >= 0)
+        if not sound.all():
+            raise UserError(
+                f"scene {chunk.scenes[sound.argmin()]} has a value that is not finite, or a probability below 0"
+            )
+
+
+def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[_Chunk]:
+    with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+        schema, wanted = file.schema_arrow, [*ID_COLUMNS, *columns]
+        if missing := [name for name in wanted if name not in schema.names]:
+            raise UserError(f"no column {some(missing)}; its columns are {some(schema.names, 20)}")
+        if (version := int((schema.metadata or {}).get(VERSION_KEY, VERSION))) > VERSION:
+            raise UserError(f"it has format {version}, and this release reads {VERSION}. Upgrade it.")
+        for batch in file.iter_batches(_CHUNK_ROWS, columns=wanted, use_threads=False):
+            if any(batch[name].null_count for name in wanted):
+                raise UserError(f"an empty cell in {some(name for name in wanted if batch[name].null_count)}")
+            scenes, tracks = (batch[name].cast(pa.string()).to_pylist() for name in ID_COLUMNS)
+            lengths = np.array([pc.list_value_length(batch[name]) for name in columns[:2]])
+            if (uneven := (lengths != lengths[0, 0]).any(0)).any():
+                raise UserError(f"scene {scenes[uneven.argmax()]} has a path that is not {lengths[0, 0]} points long")
+            xy = np.stack([np.asarray(batch[name].flatten(), np.float64) for name in columns[:2]], -1)
+            prob = np.asarray(batch[columns[2]], np.float64) if len(columns) > 2 else np.ones(len(batch))
+            yield _Chunk(scenes, tracks, prob, xy.reshape(len(batch), -1, 2))
+
+
+def _h5_chunks(path: Path) -> Iterator[_Chunk]:
+    import h5py
+
+    steps = HORIZONS["av1"].pred_len
+    with h5py.File(path, "r") as file:
+        if H5_NAME not in file:
+            raise UserError(f"no data set {H5_NAME}; it holds {some(file)}")
+        table = file[H5_NAME]
+        if table.ndim != 2 or table.shape[1] not in (3, 4) or len(table) % steps:
+            raise UserError(f"its shape is {table.shape}, not [modes x {steps}, 4]")
+        for start in range(0, len(table), _CHUNK_ROWS * steps):
+            rows = table[start : start + _CHUNK_ROWS * steps].astype(np.float64).reshape(-1, steps, table.shape[1])
+            if not (rows[..., 0] == np.floor(rows[:, :1, 0])).all():
+                raise UserError(f"its rows do not come in runs of {steps} with one whole sequence id")
+            prob = rows[:, 0, 3] if table.shape[1] == 4 else np.ones(len(rows))  # the official writer may omit them
+            yield _Chunk([f"{number:.0f}" for number in rows[:, 0, 0]], [FOCAL] * len(rows), prob, rows[..., 1:3])

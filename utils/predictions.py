@@ -1,0 +1,85 @@
+"""Prediction files: ours, which have the columns of an Argoverse 2 submission, and anyone's official submission."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from utils.errors import UserError
+from utils.files import atomic
+from utils.forecast import FOCAL, Forecast
+from utils.path_table import ID_COLUMNS, VERSION, VERSION_KEY, PathTable
+
+COLUMNS = ("predicted_trajectory_x", "predicted_trajectory_y", "probability")
+Writer = Callable[[Forecast], None]
+_SCHEMA = pa.schema(
+    [*((name, pa.string()) for name in ID_COLUMNS), ("probability", pa.float64())]
+    + [(name, pa.list_(pa.float64())) for name in COLUMNS[:2]],
+    {VERSION_KEY: str(VERSION)},
+)
+_GROUP_ROWS = 1024
+
+
+class PredictionFile(PathTable):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, COLUMNS)
+
+    def forecast(self, scene_id: str, focal_id: str = FOCAL, steps: int | None = None) -> Forecast:
+        """A track with fewer modes than another repeats its first, with no probability."""
+        if steps not in (None, self.steps):
+            raise UserError(f"{self.path} predicts {self.steps} steps, not {steps}. Is it for the other data set?")
+        if scene_id not in self.scenes:
+            raise UserError(f"{self.path} has no scene {scene_id}. Is it for another split?")
+        tracks = self.read(scene_id)
+        modes = np.arange(max(len(prob) for _, prob in tracks.values()))
+        xy = np.array([paths[modes * (modes < len(paths))] for paths, _ in tracks.values()])
+        prob = np.array([np.append(p, np.zeros(len(modes) - len(p))) for _, p in tracks.values()])
+        if not prob.any(1).all():
+            raise UserError(f"{self.path}: the probabilities of a track in scene {scene_id} are all zero.")
+        return Forecast(scene_id, [track or focal_id for track in tracks], xy, prob)
+
+
+@contextmanager
+def write_parquet(path: Path) -> Iterator[Writer]:
+    waiting: list[Forecast] = []
+    rows = 0
+
+    def flush() -> None:
+        nonlocal rows
+        if waiting:
+            writer.write_table(_table(waiting))
+        waiting.clear()
+        rows = 0
+
+    def add(forecast: Forecast) -> None:
+        nonlocal rows
+        waiting.append(replace(forecast, xy=forecast.xy.copy(), prob=forecast.prob.copy()))  # lets its batch go
+        rows += forecast.prob.size
+        if rows >= _GROUP_ROWS:
+            flush()
+
+    with pq.ParquetWriter(path, _SCHEMA, use_dictionary=list(ID_COLUMNS), write_statistics=False) as writer:
+        yield add
+        flush()
+
+
+@contextmanager
+def write_predictions(path: Path) -> Iterator[Writer]:
+    with atomic(path) as scratch, write_parquet(scratch) as add:
+        yield add
+
+
+def _table(forecasts: list[Forecast]) -> pa.Table:
+    xy = np.concatenate([forecast.xy.reshape(-1, *forecast.xy.shape[2:]) for forecast in forecasts])
+    offsets = np.arange(len(xy) + 1, dtype=np.int32) * xy.shape[1]
+    columns = [
+        [forecast.scene_id for forecast in forecasts for _ in range(forecast.prob.size)],
+        [track for forecast in forecasts for track in forecast.track_ids for _ in range(forecast.prob.shape[1])],
+        np.concatenate([forecast.prob.ravel() for forecast in forecasts]),
+        *(pa.ListArray.from_arrays(offsets, xy[..., axis].ravel()) for axis in (0, 1)),
+    ]
+    return pa.table(columns, schema=_SCHEMA)

@@ -1,0 +1,75 @@
+"""Draw scenes and their forecasts."""
+
+from utils.flags import visualize_flags
+
+if __name__ == "__main__":
+    visualize_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from PIL import Image
+
+from data.scene import Scene
+from data.split import Split
+from data.store import Store
+from utils.errors import UserError, run_script
+from utils.files import atomic, file_name
+from utils.plot import Panel, draw
+from utils.predictions import PredictionFile
+from utils.scores import Scores
+from utils.vocabulary import HORIZONS, STEP_S
+
+SUFFIXES = (".png", ".svg", ".pdf", ".gif")
+GIF_FRAMES = 25
+
+
+def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> list[str]:
+    if not files or not store.labelled:
+        raise UserError("--worst needs --predictions, and a split with labels.")
+    split, scores = Split(store, None, "focal", allow_partial=True), Scores(store.data_ver, joint=False)
+    split.match(files[0])
+    for note in split.notes:
+        print(f"note: {note}")
+    for truth in map(split.truth, split.scene_ids):
+        scores.add(truth, files[0].forecast(truth.scene_id, truth.track_ids[0]))
+    return list(scores.worst(count))
+
+
+def save(scene: Scene, panels: Sequence[Panel], path: Path) -> None:
+    with atomic(path) as scratch, rc_context({"svg.fonttype": "none"}):
+        if path.suffix.lower() != ".gif":
+            draw(scene, panels).savefig(scratch)
+            return
+        steps = scene.tracks.valid.shape[1] if scene.labelled else scene.obs_len
+        stride, frames = steps // GIF_FRAMES or 1, []
+        for step in range((steps - 1) % stride, steps, stride):
+            canvas = FigureCanvasAgg(draw(scene, panels, step))
+            canvas.draw()
+            frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+        durations_ms = [round(1e3 * STEP_S * stride)] * (len(frames) - 1) + [1500]
+        frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = visualize_flags().parse_args(argv)
+    if args.output.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
+    store = Store(args.features_dir / args.mode)
+    files = [PredictionFile(path) for path in args.predictions]
+    titles = ["/".join(path.parts[-2:]) for path in args.predictions]
+    for rank, scene_id in enumerate(worst_scenes(store, files, args.worst) if args.worst else [args.scene], 1):
+        scene, steps = store.find(scene_id), HORIZONS[store.data_ver].pred_len
+        forecasts = [file.forecast(scene_id, scene.tracks.ids[0], steps) for file in files]
+        path = args.output
+        if args.worst:
+            path = path.with_stem(f"{path.stem}-{rank:02d}-{file_name(scene_id)[:150]}")
+        save(scene, list(zip(titles, forecasts, strict=True)), path)
+        print(path)
+
+
+if __name__ == "__main__":
+    run_script(main)
