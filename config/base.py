@@ -14,6 +14,10 @@ class Base:
         "mirror_prob": 0.3,
         "time_shift": [0, 0],
         "resting_prob": 1.0,
+        "reverse_prob": 0.0,
+        "zoom": 0.0,
+        "bend": 0.0,
+        "thin_partial": False,
     }
     net: Section = {}
     loss: Section = {}
@@ -106,3 +110,70 @@ class SimplAv2(Av2, SimplAv1):
 class ConstantVelocityAv1(Base):
     net = {"network": "models.constant_velocity:ConstantVelocity", "window": 5}
     loss = {"loss_fn": "models.constant_velocity:DistanceLoss"}
+
+
+class LanecastAv1(Base):
+    """The small size, with a recipe for 2% of the data set."""
+
+    dataset = Base.dataset | {
+        "mirror_prob": 0.5,
+        "time_shift": [-5, 5],
+        "resting_prob": 0.3,
+        "reverse_prob": 0.0,
+        "zoom": 0.1,
+        "bend": 0.0,
+        "thin_partial": True,
+    }
+    net = {
+        "network": "models.lanecast.network:Lanecast",
+        "use_heading": False,
+        "n_lanes": 25,
+        "n_agents": 6,
+        "d_hidden": 64,
+        "d_token": 48,
+        "d_embed": 96,
+        "n_head": 2,
+        "n_propose": 2,
+        "n_refine": 2,
+        "param_order": 5,
+        "dropout": 0.0,
+    }
+    loss = {
+        "loss_fn": "models.lanecast.loss:LanecastLoss",
+        "final_coef": 0.5,
+        "early_coef": 0.5,
+        "cls_coef": 1.0,
+        "error_coef": 0.05,
+        "focal_weight": 2.0,
+    }
+    opt = Base.opt | {
+        "opt": "muon",
+        "init_lr": 8e-3,
+        "weight_decay": 0.05,
+        "grad_clip": 5.0,
+        "scheduler": "cosine_warmup",
+        "per_step": True,
+        "T_warmup": 0.5,
+    }
+    recipe = {"train_epoches": 100, "scenes_a_step": 64, "val_batch_size": 64, "val_interval": 20, "data_aug": True}
+
+
+class LanecastAv2(Av2, LanecastAv1):
+    dataset = LanecastAv1.dataset | {"reverse_prob": 0.0, "bend": 0.0}
+    net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "n_agents": 8, "param_order": 7}
+
+
+class LanecastLarge(LanecastAv1):
+    """The large size. Its recipe is for the full data, where it has not been run yet."""
+
+    dataset = LanecastAv1.dataset | {
+        "mirror_prob": 0.3,
+        "time_shift": [-2, 2],
+        "reverse_prob": 0.0,
+        "zoom": 0.05,
+        "bend": 0.0,
+    }
+    net = LanecastAv1.net | {"n_lanes": 63, "n_agents": 16, "d_hidden": 256, "d_token": 128, "d_embed": 256}
+    net |= {"n_head": 4, "n_propose": 3, "n_refine": 3, "dropout": 0.05}
+    opt = LanecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
+    recipe = LanecastAv1.recipe | {"train_epoches": 40, "scenes_a_step": 128, "val_interval": 2}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from data.scene import Scene
-from utils.vocabulary import Flag
+from utils.vocabulary import Flag, Kind
 
 _OTHER_SIDE = np.array(
     [Flag[f.name.replace("LEFT", "RIGHT") if "LEFT" in f.name else f.name.replace("RIGHT", "LEFT")] for f in Flag]
@@ -49,3 +49,42 @@ def shift_time(scene: Scene, steps: int) -> Scene:
 
     series = {name: getattr(tracks, name) for name in ("valid", "xy", "heading", "velocity")}
     return replace(scene, tracks=replace(tracks, **{n: shifted(v) for n, v in series.items() if v is not None}))
+
+
+def warp(scene: Scene, zoom: float, bend: complex) -> Scene:
+    """Scale the scene and curve its roads, by z -> zoom z + bend z² / 2. The map keeps angles, so lanes still meet."""
+    scale, curve = np.complex64(zoom), np.complex64(bend)
+
+    def points(xy: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(xy).view(np.complex64)
+
+    def moved(xy: np.ndarray) -> np.ndarray:
+        return (points(xy) * (scale + points(xy) * (curve / 2))).view(np.float32)
+
+    tracks = replace(scene.tracks, xy=moved(scene.tracks.xy))
+    if tracks.heading is not None and tracks.velocity is not None:
+        slope = scale + points(scene.tracks.xy) * curve
+        velocity = (points(tracks.velocity) * slope).view(np.float32)
+        tracks = replace(tracks, heading=tracks.heading + np.angle(slope[..., 0]), velocity=velocity)
+    areas = {name: [moved(polygon) for polygon in getattr(scene, name)] for name in ("drivable", "crossings")}
+    lanes = replace(scene.lanes, xy=moved(scene.lanes.xy))
+    return replace(
+        scene, tracks=tracks, lanes=lanes, drivable=areas["drivable"], crossings=areas["crossings"], city_pieces=None
+    )
+
+
+def reverse_time(scene: Scene) -> Scene:
+    """Play the scene backwards, on lanes that run the other way. Its agents are of unknown kind, to tell it apart."""
+    tracks, lanes = scene.tracks, scene.lanes
+    if not tracks.valid[0, -scene.obs_len :].any():
+        return scene
+    series = {name: getattr(tracks, name) for name in ("valid", "xy", "heading", "velocity")}
+    backwards = {name: values[:, ::-1].copy() for name, values in series.items() if values is not None}
+    if "heading" in backwards:
+        backwards["heading"] += np.float32(np.pi) * backwards["valid"]
+        backwards["velocity"] *= -1
+    tracks = replace(tracks, kind=np.full_like(tracks.kind, Kind.UNKNOWN), **backwards)
+    lanes = replace(
+        lanes, xy=lanes.xy[:, ::-1].copy(), flags=lanes.flags.take(_OTHER_SIDE, 1), links=lanes.links[:, ::-1]
+    )
+    return replace(scene, tracks=tracks, lanes=lanes, city_pieces=None)

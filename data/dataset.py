@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import Dataset
 
-from data.augment import mirror, shift_time
+from data.augment import mirror, reverse_time, shift_time, warp
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
 from data.store import Store
@@ -18,9 +18,15 @@ _RESTING_M_S = 1.0
 class SceneDataset(Dataset[Sample]):
     """Scenes and the agents to predict in them.
 
-    With `aug`, a scene is mirrored with probability `mirror_prob`, and its present moves by a number of steps drawn
-    from `time_shift` (both ends included). An agent that has been at rest is then a target with probability
-    `resting_prob`: most agents are parked, and little is learnt from each.
+    With `aug`, each scene is drawn afresh:
+
+    mirror_prob   the chance that it is mirrored
+    reverse_prob  the chance that it is played backwards
+    time_shift    the range of steps by which its present moves, both ends included
+    zoom          the standard deviation of the log of its scale
+    bend          the most curvature, a metre, that is added to its roads
+    resting_prob  the chance that an agent at rest stays a target: most are parked, and little is learnt from each
+    thin_partial  keep a target only as often as it is seen, which costs less than weighting its loss
     """
 
     collate_fn = staticmethod(collate)
@@ -37,6 +43,10 @@ class SceneDataset(Dataset[Sample]):
         mirror_prob: float = 0.3,
         time_shift: Sequence[int] = (0, 0),
         resting_prob: float = 1.0,
+        reverse_prob: float = 0.0,
+        zoom: float = 0.0,
+        bend: float = 0.0,
+        thin_partial: bool = False,
     ) -> None:
         self.store = store = Store(dir)
         horizon = HORIZONS[store.data_ver]
@@ -53,6 +63,7 @@ class SceneDataset(Dataset[Sample]):
             )
         self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
+        self.reverse_prob, self.zoom, self.bend, self.thin_partial = reverse_prob, zoom, bend, thin_partial
         if verbose:
             skipped = f"; {len(store.skipped)} broken ones were skipped" if store.skipped else ""
             print(f"{store.folder}: {len(store)} {store.data_ver} scenes{skipped}")
@@ -70,10 +81,16 @@ class SceneDataset(Dataset[Sample]):
             return Sample(scene, select_agents(scene, self.agents))
         if random.random() < self.mirror_prob:
             scene = mirror(scene)
+        if random.random() < self.reverse_prob:
+            scene = reverse_time(scene)
         scene = shift_time(scene, int(random.integers(self.time_shift[0], self.time_shift[1] + 1)))
+        if self.zoom or self.bend:
+            bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())
+            scene = warp(scene, np.exp(self.zoom * random.normal()), bend)
         targets = select_agents(scene, self.agents)
-        keep = scene.tracks.valid[targets, scene.obs_len :].any(1)
-        keep &= _has_moved(scene)[targets] | (random.random(len(targets)) < self.resting_prob)
+        past, future = np.split(scene.tracks.valid[targets], [scene.obs_len], 1)
+        chance = future.mean(1) * np.minimum(2 * past.mean(1), 1) if self.thin_partial else future.any(1)
+        keep = random.random(len(targets)) < chance * np.where(_has_moved(scene)[targets], 1, self.resting_prob)
         keep[0] = True
         return Sample(scene, targets[keep])
 

@@ -32,7 +32,7 @@ def build_tracks(rows: Rows, horizon: Horizon) -> tuple[np.ndarray, Tracks]:
     _check(rows, steps)
     step = rows.step.astype(np.int64)
     slot = rows.track.astype(np.int64) * steps + step
-    row_at = np.full(count * steps, -1)
+    row_at: np.ndarray = np.full(count * steps, -1)
     row_at[slot] = np.arange(len(slot))
     if np.count_nonzero(row_at >= 0) < len(slot):
         clash = np.flatnonzero((rows.values[row_at[slot]] != rows.values).any(1))

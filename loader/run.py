@@ -40,7 +40,7 @@ class Run:
                 key: checkpoint[key] for key in ("state_dict", "config", "recipe", "config_folder") if key in checkpoint
             }
         loader.checkpoint, loader.checkpoint_path = checkpoint, path
-        self.saved: Checkpoint = checkpoint if self.resumed else {}
+        self.saved: Checkpoint = checkpoint if checkpoint and self.resumed else {}
         self.id: str = self.saved.get("run_id") or uuid.uuid4().hex
         self.history: list[dict[str, Any]] = self.saved.get("history", [])
         stretches = tuple((size, steps) for size, steps in self.saved.get("stretches", ()))
@@ -49,7 +49,7 @@ class Run:
         self._lock: Any = None
         self._facts: dict[str, Any] = {}
 
-    def _find_start(self) -> tuple[Path | None, bool, Any, Checkpoint | None]:
+    def _find_start(self) -> tuple[Any, bool, Any, Checkpoint | None]:
         args, restarted = self.args, self.world.recall("run")
         folder = Path(restarted) if restarted else args.output_dir
         if folder and folder.is_dir():
@@ -78,9 +78,7 @@ class Run:
         self.folder = self.world.on_main(self._claim)
         self.logger.print(f"run folder: {self.folder}")
         if self.resumed:
-            self.logger.print(
-                f"resuming {self.loader.checkpoint_path} at epoch {self.progress.epoch}, step {self.progress.step}"
-            )
+            self.logger.print(f"resuming {self.loader.checkpoint_path} at {self.progress}")
         for note in notes:
             self.logger.print(f"note: {note}, so the run is no longer bit-exact with an undisturbed one")
 
@@ -93,8 +91,8 @@ class Run:
         serious = self.loader.config.differences(Config.of(self.saved, "")) + other_data
         if serious and not self.args.allow_changes:
             raise UserError(
-                f"{self.loader.checkpoint_path} comes from another experiment: {'; '.join(serious)}. Add --allow_changes "
-                "to resume anyway, or give it as --model_path without --resume to start from its weights."
+                f"{self.loader.checkpoint_path} comes from another experiment: {'; '.join(serious)}. "
+                "Add --allow_changes to resume anyway, or start from its weights: --model_path without --resume."
             )
         if other_data:
             self.progress = Progress(self.progress.epoch, self.progress.step)

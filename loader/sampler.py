@@ -18,6 +18,9 @@ class Progress:
     step: int = 0  # since the run began
     stretches: tuple[tuple[int, int], ...] = ()
 
+    def __str__(self) -> str:
+        return f"step {self.step}, after {self.epoch} whole epochs"
+
     def after_step(self, batch: int) -> "Progress":
         *earlier, (size, steps) = self.stretches or ((batch, 0),)
         latest = [(size, steps + 1)] if size == batch else [(size, steps), (batch, 1)]

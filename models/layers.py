@@ -14,4 +14,5 @@ def blocks(*widths: int, head: int | None = None) -> nn.Sequential:
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+    """The ReLU is not in place: a Linear returns a view, and changing one costs the backward pass two copies."""
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))

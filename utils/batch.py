@@ -59,7 +59,8 @@ class Batch:
 
         values = {field.name: cut(getattr(self, field.name)) for field in fields(self)}
         scene, agent = self.targets[sum(self.target_counts[:start]) : sum(self.target_counts[:stop])].unbind(1)
-        return Batch(**values | {"targets": torch.stack([scene - start, agent], 1)})
+        values["targets"] = torch.stack([scene - start, agent], 1)
+        return Batch(**values)
 
 
 def from_host(values: Any, device: torch.device) -> Tensor:

@@ -140,7 +140,7 @@ def eval_flags() -> argparse.ArgumentParser:
 def visualize_flags() -> argparse.ArgumentParser:
     parser = _parser(
         "Draw a scene and its forecasts. No display is needed.",
-        "python visualize.py --features_dir features/av1 --worst 3 --predictions predictions.parquet --output worst.png",
+        "python visualize.py --features_dir features/av1 --worst 3 --predictions ours.parquet --output worst.png",
     )
     group = parser.add_argument_group("scene")
     group.add_argument("--features_dir", type=Path, required=True, metavar="DIR", help="what preprocess.py wrote")

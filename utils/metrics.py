@@ -37,7 +37,7 @@ def agent_metrics(
     """[agents, modes, steps, 2], [agents, modes], [agents, steps, 2], [agents, steps] -> one value an agent."""
     xy, prob = most_probable(xy, prob, k)
     mean, final = errors_m(xy, truth, valid)
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for suffix, count in (("1", 1), ("k", k)):
         best = np.arange(len(prob)), final[:, :count].argmin(1)
         fde, p = final[best], prob[best] / prob[:, :count].sum(1)

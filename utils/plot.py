@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from matplotlib.cm import ScalarMappable
 
 from utils.forecast import Forecast
 from utils.metrics import errors_m
@@ -109,13 +109,13 @@ def _agents(ax: Axes, scene: Scene, step: int | None, centre: np.ndarray, radius
     tracks, now = scene.tracks, scene.obs_len - 1
     legend: dict[str, Any] = {"focal agent": Patch(facecolor=_FOCAL, edgecolor="black")}
     in_view = ((np.abs(tracks.xy - centre) < radius).all(-1) & tracks.valid).any(1)
-    for agent in np.flatnonzero(in_view):
+    for agent in np.flatnonzero(in_view).tolist():
         focal, kind, seen = agent == 0, Kind(tracks.kind[agent]), np.flatnonzero(tracks.valid[agent])
         shown = seen[seen <= (now if step is None else step)]
         if not focal and not tracks.valid[agent, now]:
             continue
         style: dict[str, Any] = {"lw": 2, "zorder": 6} if focal else {"lw": 0.9, "zorder": 2, "alpha": 0.6}
-        ax.plot(*tracks.xy[agent, shown[shown <= now]].T, color=_HISTORY, **style)
+        ax.plot(*tracks.xy[agent, shown[shown <= now]].T, color=_HISTORY if focal else _BODIES[Kind.BUS][1], **style)
         future = seen[seen >= now] if step is None else shown[shown >= now]
         if tracks.role[agent] <= Role.SCORED and len(future) > 1:
             ax.plot(*tracks.xy[agent, future].T, color=_TRUTH, ls=(0, (2, 1.5)), **style | {"lw": style["lw"] * 0.8})

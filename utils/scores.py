@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,11 @@ class Scores:
         if truth.drivable:
             off_road = leaves_area(most_probable(chosen.xy, chosen.prob, MODES)[0], truth.drivable).mean(1)
         moves = [MANOEUVRES.index(manoeuvre(truth.xy[row, truth.valid[row]])) for row in rows]
-        facts = {"scene": [len(self.scene_ids)] * len(rows), "kind": truth.kind[rows], "role": truth.role[rows]}
+        facts: dict[str, Any] = {
+            "scene": [len(self.scene_ids)] * len(rows),
+            "kind": truth.kind[rows],
+            "role": truth.role[rows],
+        }
         for name, column in (values | {"off_road": off_road, "manoeuvre": moves} | facts).items():
             self._agents[name].extend(column)
         self.track_ids += chosen.track_ids

@@ -42,4 +42,4 @@ def leaves_area(xy: np.ndarray, polygons: list[np.ndarray]) -> np.ndarray:
     for polygon in polygons:
         if outside.any():
             outside[outside.copy()] = ~Path(polygon).contains_points(xy[outside])
-    return outside.any(-1)
+    return np.asarray(outside.any(-1))

@@ -37,7 +37,7 @@ def _leading(counts: tuple[int, ...], device: torch.device) -> Tensor:
 
 def build_tokens(data: Batch, agent_channels: int, lane_channels: int) -> Tokens:
     index = _leading(data.core_agents, data.kind.device)
-    agents, agent_pose = _agents(data, *index.unbind(1), measured=agent_channels != AV1_AGENT_CHANNELS)
+    agents, agent_pose = _agents(data, index[:, 0], index[:, 1], measured=agent_channels != AV1_AGENT_CHANNELS)
 
     scene, piece = _leading(data.core_pieces, data.kind.device).unbind(1)
     points = data.lane_xy[scene, piece]

@@ -1,0 +1,49 @@
+"""python -m benchmarks: each row is a ratio within this run, as its median [lowest, highest] over the repeats."""
+
+import argparse
+import platform
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import data_rows, model_rows, scale
+from benchmarks.scenes import load_corpora
+from benchmarks.timing import Timer
+from utils.distributed import choose_device
+from utils.errors import run_script
+from utils.runtime import keep_freed_memory
+
+GROUPS = ("data", "speed", "stalls", "options", "sizes", "scale")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--data_dir", nargs="+", default=[], type=Path, metavar="RAW", help="downloads; default: synthetic scenes")
+    add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps, if they are not beside the splits")
+    add("--device", help="default: CUDA where there is one")
+    add("--only", nargs="+", choices=GROUPS, default=GROUPS, help="groups of rows; default: all")
+    add("--repeats", type=int, default=5, help="default: %(default)s")
+    args = parser.parse_args(argv)
+
+    device, timer = choose_device(args.device), Timer(max(1, args.repeats))
+    torch.set_num_threads(1)
+    keep_freed_memory()  # as the scripts do; it helps the plain version too
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"one {platform.machine()} thread"
+    with tempfile.TemporaryDirectory() as scratch:
+        corpora = load_corpora(args.data_dir, args.map_dir, Path(scratch))
+        counts = ", ".join(f"{len(corpus.store)} {name}" for name, corpus in corpora.items())
+        print(f"PyTorch {torch.__version__} on {hardware}; {counts} {'real' if args.data_dir else 'synthetic'} scenes")
+        for group in args.only:
+            print()
+            if group == "data":
+                data_rows.run(corpora, timer)
+            elif group == "scale":
+                scale.run(corpora, str(device))
+            else:
+                getattr(model_rows, group)(corpora, timer, device)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,151 @@
+"""Both models against plain all-pairs SIMPL, for all agents, from a batch to forecasts or to updated weights."""
+
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.operators import count_operators
+from benchmarks.scenes import Corpus, crowded
+from benchmarks.timing import Timer, seconds, show
+from data.collate import Sample, collate
+from data.scene import Scene, select_agents
+from loader import Loader
+from loader.batches import Batches
+from loader.sampler import Progress, Sampler, Share
+from loader.step import Step, autocast
+from utils.batch import Batch
+from utils.distributed import World
+from utils.tensors import to_device
+
+SCENES, TRAINING_BATCH = 8, 4
+_PLAIN = "net.network=benchmarks.plain_simpl:PlainSimpl"
+
+
+class Contestant:
+    def __init__(
+        self, model: str, data_ver: str, device: torch.device, *settings: str, precision: str = "fp32"
+    ) -> None:
+        torch.manual_seed(0)
+        self.loader = Loader(
+            Namespace(adv_cfg_path=f"config.{model}_{data_ver}_cfg", set=settings), device, verbose=False
+        )
+        self.net = self.loader.get_model()
+        optimizer = self.loader.get_optimizer(self.net)
+        self.step = Step(self.net, self.loader.get_loss_fn(), optimizer, World(device), precision, 0)
+
+    @torch.no_grad()
+    def infer(self, batches: list[Batch]) -> list[torch.Tensor]:
+        forecasts = []
+        for batch in batches:
+            inputs = self.net.eval().pre_process(batch)
+            with autocast(self.loader.device, self.step.precision):
+                out = self.net(inputs)
+            forecasts.append(self.net.post_process(out)["agent_traj"])
+        return forecasts
+
+    def train(self, batches: list[Batch]) -> None:
+        self.net.train()
+        for batch in batches:
+            self.step(Share([[]], [1.0], 0, 0.0), [batch], 0)
+
+
+def batches_of(scenes: list[Scene], size: int, device: torch.device) -> list[Batch]:
+    samples = [Sample(scene, select_agents(scene, "all")) for scene in scenes]
+    return [to_device(collate(samples[i : i + size]), device) for i in range(0, len(samples), size)]
+
+
+def some_scenes(corpus: Corpus, count: int = SCENES) -> list[Scene]:
+    """Evenly spread over the sizes in the corpus."""
+    by_size = np.argsort(corpus.store.column("tokens"), kind="stable")
+    return [corpus.store[by_size[int((i + 0.5) * len(by_size) / count)]] for i in range(count)]
+
+
+def peak_mb(work: Callable[[], object], device: torch.device) -> float:
+    """The most that the tensors made by `work` hold at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        work()
+    events = sorted(
+        (e.start_ns(), e.nbytes()) for e in record.profiler.kineto_results.events() if e.name() == "[memory]"
+    )
+    return np.cumsum([size for _, size in events]).max() / 2**20
+
+
+def speed(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    for name, corpus in corpora.items():
+        scenes = some_scenes(corpus, min(SCENES, len(corpus.store)))
+        single, batched = batches_of(scenes, 1, device), batches_of(scenes, TRAINING_BATCH, device)
+        plain = Contestant("simpl", name, device, _PLAIN)
+        ours = {"SIMPL": Contestant("simpl", name, device), "Lanecast": Contestant("lanecast", name, device)}
+        works: dict[str, Callable[[], object]] = {label: partial(one.infer, single) for label, one in ours.items()}
+        timer.compare(f"{name} inference:", partial(plain.infer, single), works, len(scenes))
+        ours["SIMPL, recompute"] = Contestant("simpl", name, device, "net.recompute=True")
+        works = {label: partial(one.train, batched) for label, one in ours.items()}
+        timer.compare(f"{name} training step:", partial(plain.train, batched), works, len(scenes))
+        theirs = peak_mb(partial(plain.train, batched), device)
+        for label, work in works.items():
+            own = peak_mb(work, device)
+            show(f"{name} peak training memory: {label}", f"{own / theirs:.3f} x", f"{own:.0f} against {theirs:.0f} MB")
+
+
+def options(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    """bf16 and `--compile` against the same model without them, on the last corpus."""
+    name, corpus = list(corpora.items())[-1]
+    for model, size in (("simpl", TRAINING_BATCH), ("lanecast", 32)):
+        batches = batches_of(some_scenes(corpus, size), size, device)
+        usual = Contestant(model, name, device)
+        ours = {"bf16": Contestant(model, name, device, precision="bf16"), "compiled": Contestant(model, name, device)}
+        ours["compiled"].net.compile(dynamic=True)
+        for label, one in ours.items():
+            gap = 1e3 * (one.infer(batches)[0] - usual.infer(batches)[0]).norm(dim=-1)
+            show(f"{name} {model} forecasts: {label}", f"{gap.mean():.3f} mm from fp32", f"at most {gap.max():.3f} mm")
+        for job in ("infer", "train"):
+            works: dict[str, Callable[[], object]] = {
+                label: partial(getattr(one, job), batches) for label, one in ours.items()
+            }
+            timer.compare(f"{name} {model} {job}:", partial(getattr(usual, job), batches), works, size)
+
+
+def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    """Operator calls on the path that a GPU takes, and the time that training waits for data."""
+    for name, corpus in corpora.items():
+        for model, settings in (("simpl", ["net.chunk_pairs=0", "net.d_embed=16", "net.d_rpe=16"]), ("lanecast", [])):
+            loader = Contestant(model, name, device, *settings).loader
+            few, many = (count_operators(loader, batches_of(some_scenes(corpus, n), n, device)[0]) for n in (4, 32))
+            detail = f"{few.calls} at batch 4, {many.calls} at 32; {len(many.host_waits)} wait for the device"
+            show(f"{name} {model} operator calls a step", f"{many.calls / few.calls:.2f} x", detail)
+        contestant = Contestant("lanecast", name, device)
+        vars(contestant.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
+        data = Batches([contestant.loader.get_split("val", training=True)] * -(-32 // len(corpus.store)), 0)
+        with data.stream(Sampler(data.sizes(), 0, 32).shares(Progress(), 10**6), device, workers=1) as stream:
+            waited, worked = np.zeros((2, timer.repeats + 1))
+            for number in range(10 * len(waited)):
+                asked, item, given = time.perf_counter(), next(stream), time.perf_counter()
+                float(contestant.step(*item, number).grad_norm)
+                waited[number // 10] += given - asked
+                worked[number // 10] += time.perf_counter() - given
+        share = 100 * (waited / worked)[1:]
+        show(
+            f"{name} lanecast wait for data",
+            f"{np.median(share):.2f} [{share.min():.2f}, {share.max():.2f}] % of the step",
+        )
+
+
+def sizes(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    for model in ("lanecast", "simpl"):
+        contestant, first_s = Contestant(model, "av1", device), 0.0
+        for tokens in (50, 100, 200, 500, 1000, 2000):
+            work = partial(contestant.infer, batches_of([crowded(tokens)], 1, device))
+            times = [seconds(work) for _ in range(timer.repeats if tokens < 1000 else 2)]
+            first_s = first_s or min(times)
+            detail = f"{1e3 * min(times):.1f} to {1e3 * max(times):.1f} ms"
+            show(f"{model} inference at {tokens} tokens", f"{min(times) / first_s:.1f} x the time at 50", detail)

@@ -1,0 +1,42 @@
+"""What a training step asks of PyTorch. The counts show a loop over scenes, or a wait, without a GPU."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from loader import Loader
+from loader.sampler import Share
+from loader.step import Step
+from utils.batch import Batch
+from utils.distributed import World
+from utils.tensors import to_device
+
+_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal")
+
+
+class OperatorCount(TorchDispatchMode):
+    """`host_waits` lists the calls whose result, or its size, the host must fetch from the device."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self.host_waits: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += 1
+        name = func.overloadpacket.__name__
+        by_mask = name in ("index", "index_put_") and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if by_mask or name in _WAITING:
+            self.host_waits.append(name)
+        return func(*args, **kwargs or {})
+
+
+def count_operators(loader: Loader, batch: Batch) -> OperatorCount:
+    model, batch = loader.get_model(), to_device(batch, loader.device)
+    step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), World(loader.device), "fp32", 0)
+    share = Share([list(range(len(batch)))], [1.0], 0, 0.0)
+    step(share, [batch], 0)  # the first step also creates the optimiser's state
+    with OperatorCount() as count:
+        step(share, [batch], 1)
+    return count

@@ -1,0 +1,50 @@
+"""Two things timed turn and turn about, so that a change in the machine's speed touches both."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+_LEAST_S = 0.2
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """The mean of as many calls as fill a fifth of a second."""
+    started, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - started < _LEAST_S:
+        work()
+        calls += 1
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    return (time.perf_counter() - started) / calls
+
+
+def show(name: str, figure: str, detail: str = "") -> None:
+    print(f"{name:<50}{figure:<36}{detail}", flush=True)
+
+
+@dataclass(frozen=True)
+class Timer:
+    repeats: int
+
+    def compare(
+        self,
+        name: str,
+        reference: Callable[[], object],
+        ours: Mapping[str, Callable[[], object]],
+        scenes: int,
+        cost: bool = False,
+    ) -> None:
+        """Show each of `ours` as a speed-up over `reference`, or with `cost` as a multiple of its time."""
+        works = [reference, *ours.values()]
+        for work in works:
+            work()
+        theirs, *times = np.array([[seconds(work) for work in works] for _ in range(self.repeats)]).T * 1e3 / scenes
+        for label, own in zip(ours, times, strict=True):
+            ratio = own / theirs if cost else theirs / own
+            figure = (
+                f"{np.median(ratio):.2f} [{ratio.min():.2f}, {ratio.max():.2f}] x {'the time' if cost else 'faster'}"
+            )
+            show(f"{name} {label}", figure, f"{np.median(own):.2f} against {np.median(theirs):.2f} ms a scene")

@@ -1,0 +1,5 @@
+from config.base import LanecastAv2
+
+
+class AdvCfg(LanecastAv2):
+    """The small Lanecast model, with a recipe for 2% of Argoverse 2."""

@@ -1,0 +1,77 @@
+"""Write a Lanecast model to ONNX."""
+
+from utils.flags import export_flags
+
+if __name__ == "__main__":
+    export_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from data.scene import Scene
+from data.synthetic.source import Synthetic
+from loader import Predictor
+from models.lanecast.network import Lanecast
+from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs
+from utils.errors import UserError, run_script
+from utils.files import atomic
+from utils.vocabulary import HORIZONS
+
+VERSION = 1
+TOLERANCE_M = 1e-3
+
+
+def export(net: Lanecast, example: Scene, path: Path) -> None:
+    inputs = onnx_inputs(example)
+    agents, pieces = torch.export.Dim("agents"), torch.export.Dim("pieces")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            Portable(net).eval(),
+            tuple(torch.from_numpy(values) for values in inputs.values()),
+            input_names=list(inputs),
+            output_names=OUTPUTS,
+            dynamic_shapes=[{0: pieces if name.startswith("lane") else agents} for name in inputs],
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update({"lanecast_onnx_version": str(VERSION), "data_ver": example.data_ver})
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    program.save(path, external_data=False)
+
+
+def disagreement_m(path: Path, predictor: Predictor, scene: Scene) -> float:
+    import onnxruntime
+
+    xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, onnx_inputs(scene))[0]
+    expected = predictor.predict(scene)
+    rows = [scene.tracks.ids.tolist().index(track) for track in expected.track_ids]
+    return float(np.abs(xy[rows] + scene.origin - expected.xy).max())
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = export_flags().parse_args(argv)
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise UserError(f"exporting needs more packages: pip install {' '.join(missing)}")
+    if args.output.suffix.lower() != ".onnx":
+        raise UserError(f"--output {args.output} must end in .onnx.")
+    predictor = Predictor.from_checkpoint(args.model_path, "cpu")
+    if not isinstance(predictor.net, Lanecast):
+        raise UserError(f"{args.model_path} holds a {type(predictor.net).__name__}; only Lanecast can be exported.")
+    scenes = Synthetic(2, data_ver=next(name for name, steps in HORIZONS.items() if steps == predictor.horizon))
+    with atomic(args.output) as scratch:
+        export(predictor.net, scenes.read(scenes.items[0]), scratch)
+        gap_m = disagreement_m(scratch, predictor, scenes.read(scenes.items[1]))
+        if not gap_m < TOLERANCE_M:
+            raise UserError(f"ONNX Runtime is {gap_m:.4f} m from PyTorch, so {args.output} was not written.")
+    print(f"{args.output}: within {1e3 * gap_m:.3f} mm of PyTorch on a scene that it was not traced with")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,1 @@
+"""The Lanecast model: each target reads a fixed number of nearby tokens, in its own frame."""

@@ -1,0 +1,88 @@
+"""The Lanecast network: embed each target's view once, propose its modes, then refine them along the lanes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from models.base import Forecaster, Tensors
+from models.lanecast.layers import Reader, Refiner
+from models.lanecast.views import LANE_CHANNELS, NEIGHBOUR_CHANNELS, build_views, own_channels
+from models.layers import mlp
+from utils.batch import Batch, first_rows
+from utils.geometry import bernstein
+
+_ERROR_ORDER = 2
+
+
+class Head(nn.Module):
+    """A Bézier curve to add to each mode's path."""
+
+    basis: Tensor
+
+    def __init__(self, cfg: dict[str, Any], scale: float) -> None:
+        super().__init__()
+        order, steps = cfg["param_order"], cfg["g_pred_len"]
+        self.norm, self.curve = nn.LayerNorm(cfg["d_embed"]), nn.Linear(cfg["d_embed"], 2 * (order + 1))
+        with torch.no_grad():
+            self.curve.weight.mul_(0.1)
+            self.curve.bias.zero_()
+        reach_m = scale * steps / 3 * torch.linspace(0.05, 1, order + 1)  # later control points move further
+        basis = (bernstein(order, torch.arange(1, steps + 1) / steps) * reach_m).T.contiguous()
+        self.register_buffer("basis", torch.kron(basis, torch.eye(2)), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return (self.curve(self.norm(x.float())) @ self.basis).unflatten(-1, (-1, 2))
+
+
+class Lanecast(Forecaster):
+    """Beyond a `Forecaster`'s outputs: `stages`, the paths after each pass; `logit`; and `error`, in metres a step."""
+
+    uses_every_parameter = True
+    error_basis: Tensor
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        self.cfg = cfg
+        width, token = cfg["d_embed"], cfg["d_token"]
+        self.own = mlp(own_channels(cfg), 2 * width, width)
+        self.neighbour = mlp(NEIGHBOUR_CHANNELS, cfg["d_hidden"], token)
+        self.lane = mlp(LANE_CHANNELS, cfg["d_hidden"], token)
+        self.blank = nn.Parameter(0.1 * torch.randn(token))  # a token to attend to when nothing else matters
+        self.spread = nn.Linear(width, width * self.num_modes)
+        nn.init.normal_(self.spread.bias, std=0.5)
+        self.propose = nn.ModuleList(Reader(cfg) for _ in range(cfg["n_propose"]))
+        self.refine = nn.ModuleList(Refiner(cfg) for _ in range(cfg["n_refine"]))
+        self.heads = nn.ModuleList(Head(cfg, 0.5 if stage else 1.0) for stage in range(cfg["n_refine"] + 1))
+        self.confidence = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1 + _ERROR_ORDER + 1))
+        time = torch.arange(1, self.pred_len + 1) / self.pred_len
+        self.register_buffer("error_basis", bernstein(_ERROR_ORDER, time).T.contiguous(), persistent=False)
+
+    def build_inputs(self, data: Batch) -> Tensors:
+        lanes = data.lane_xy, data.lane_flags, data.lane_valid
+        views = build_views(data.observed, data.kind, data.ego, lanes, data.targets, self.cfg)
+        return views | {"focal": first_rows(data.target_counts, self.device)}
+
+    def forward(self, views: Tensors) -> dict[str, Any]:
+        own = self.own(views["own"]).float()
+        blank = self.blank.expand(own.shape[0], 1, -1)
+        tokens = torch.cat([blank, self.neighbour(views["neighbours"]), self.lane(views["lanes"])], 1)
+        tokens = F.layer_norm(tokens, self.blank.shape)
+        bias = torch.where(F.pad(views["seen"], (1, 0), value=True), 0.0, -1e4)[:, None]
+
+        x = own[:, None] + self.spread(F.layer_norm(own, own.shape[1:])).unflatten(1, (self.num_modes, -1))
+        for reader in self.propose:
+            x = reader(x, tokens, bias)
+        stages = [views["coasting"][:, None] + self.heads[0](x)]
+        for stage, refiner in enumerate(self.refine, 1):
+            xy = stages[-1].detach() if self.training else stages[-1]  # each pass has its own loss
+            x = refiner(x, xy, tokens, bias, views)
+            stages.append(xy + self.heads[stage](x))
+
+        with torch.autocast(x.device.type, enabled=False):
+            confidence = self.confidence(x)
+            logit, error = confidence[..., 0], (confidence[..., 1:] @ self.error_basis).exp()
+        outputs = {"xy": stages[-1], "stages": stages, "logit": logit, "prob": logit.softmax(1), "error": error}
+        return outputs | {name: views[name] for name in ("anchor", "frame", "index", "focal")}

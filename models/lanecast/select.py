@@ -1,0 +1,60 @@
+"""Choosing each target's frame, and the few agents and lane pieces that it will see."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from utils.geometry import length, unit
+
+_ABSENT = 1e9
+_TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
+_WRONG_WAY_M = 5.0
+_OFF_CENTRE = 0.3  # metres of cost for a metre from the middle of the corridor
+
+
+class Choice(NamedTuple):
+    item: Tensor  # [targets, count]
+    real: Tensor  # False where a scene has too few
+
+    def rows(self, values: Tensor, scene: Tensor) -> Tensor:
+        """[scenes, items, ...] -> [targets, count, ...], as one flat look-up."""
+        flat = (scene[:, None] * values.shape[1] + self.item).flatten()
+        return values.flatten(0, 1).index_select(0, flat).unflatten(0, (-1, self.item.shape[1]))
+
+
+def cheapest(cost: Tensor, present: Tensor, count: int) -> Choice:
+    order = torch.arange(cost.shape[1], device=cost.device)
+    cost = F.pad(torch.where(present, cost.detach() + _TIE_M * order, _ABSENT), (0, count), value=_ABSENT)
+    found, index = cost.topk(count, largest=False)
+    return Choice(index * (found < _ABSENT), found < _ABSENT)
+
+
+def corridor_cost(x: Tensor, y: Tensor, heading: Tensor, reach: Tensor) -> Tensor:
+    """How far offsets, [targets, items], lie from the stretch of road that a target may cover."""
+    cos, sin, half = heading[:, :1], heading[:, 1:], reach[:, None] / 2
+    along, across = (x * cos + y * sin - half).abs(), y * cos - x * sin
+    return _OFF_CENTRE * along + ((along - half).relu().square() + across.square()).sqrt()
+
+
+class LanesAround:
+    """Every piece of each target's scene, by its middle and its course. This search is the only all-pairs work."""
+
+    @torch.no_grad()
+    def __init__(self, lane_xy: Tensor, lane_valid: Tensor, scene: Tensor, anchor: Tensor) -> None:
+        chord = lane_xy[:, :, -1] - lane_xy[:, :, 0]
+        table = torch.cat([lane_xy[:, :, 5], unit(chord), length(chord)[..., None] / 2], -1).permute(2, 0, 1)
+        x, y, self.cos, self.sin, self.half = table.contiguous().index_select(1, scene).unbind(0)
+        self.x, self.y, self.present = x - anchor[:, :1], y - anchor[:, 1:], lane_valid[scene]
+
+    def nearest_course(self) -> tuple[Tensor, Tensor]:
+        """The direction of the closest piece, [targets, 2], and whether there is one."""
+        along, across = self.x * self.cos + self.y * self.sin, self.x * self.sin - self.y * self.cos
+        closest = cheapest((along.abs() - self.half).relu() + across.abs(), self.present & (self.half > 0.01), 1)
+        return torch.cat([self.cos.gather(1, closest.item), self.sin.gather(1, closest.item)], 1), closest.real
+
+    @torch.no_grad()
+    def ahead(self, heading: Tensor, reach: Tensor, count: int) -> Choice:
+        against = 1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:]
+        return cheapest(corridor_cost(self.x, self.y, heading, reach) + _WRONG_WAY_M * against, self.present, count)

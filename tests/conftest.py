@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import train
+from data.sources import find_splits
+from data.store_writer import write_store
+from data.synthetic.raw import write_raw
+from data.synthetic.source import synthetic_splits
+from tests.support import ROOT, TINY
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("LANECAST_TEST_DATA", ROOT.parent / "shared")).resolve()
+    if not (folder / "data" / "av2").is_dir():
+        pytest.skip(f"no real Argoverse scenes in {folder}; LANECAST_TEST_DATA names their folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real(shared, tmp_path_factory):
+    """Feature directories of the real scenes, by data set."""
+    folder = tmp_path_factory.mktemp("real")
+    for data_ver in ("av1", "av2"):
+        for split, source in find_splits(shared / "data" / data_ver, None, None).items():
+            write_store(source, folder / data_ver / split)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def raw(tmp_path_factory):
+    """Synthetic downloads, by data set: 12 train, 3 val and 3 test scenes."""
+    folder = tmp_path_factory.mktemp("raw")
+    for data_ver in ("av1", "av2"):
+        write_raw(folder / data_ver, synthetic_splits(12, data_ver).values())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def features(tmp_path_factory):
+    """Synthetic feature directories, by data set: 28 train, 7 val and 7 test scenes."""
+    folder = tmp_path_factory.mktemp("features")
+    for data_ver in ("av1", "av2"):
+        for split, source in synthetic_splits(28, data_ver).items():
+            write_store(source, folder / data_ver / split)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(features, tmp_path_factory):
+    """A briefly trained, tiny Lanecast checkpoint, by data set."""
+    folder = tmp_path_factory.mktemp("trained")
+    for data_ver in ("av1", "av2"):
+        flags = (
+            f"--adv_cfg_path config.lanecast_{data_ver}_cfg --train_epochs 12 --val_interval 12 --train_batch_size 4"
+        )
+        places = ["--features_dir", str(features / data_ver), "--output_dir", str(folder / data_ver)]
+        train.main([*flags.split(), *places, "--device", "cpu", "--no_pbar", "--set", *TINY["lanecast"]])
+    return {data_ver: folder / data_ver / "last.tar" for data_ver in ("av1", "av2")}

@@ -1,0 +1,82 @@
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.plain_simpl import PlainSimpl
+from data.store import Store
+from data.synthetic.source import Synthetic
+from loader import Loader
+from tests.support import batch_of, evaluate, loader_for, needs_cuda, read_json
+from utils.predictions import PredictionFile
+from utils.tensors import to_device
+
+
+def seeded_checkpoint(keys, path):
+    weights = {}
+    for key, shape in read_json(keys).items():
+        noise = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
+        value = noise / np.sqrt(np.prod(shape[1:])) if len(shape) > 1 else 0.1 * noise + key.endswith("weight")
+        weights[key] = torch.tensor(value, dtype=torch.float32)
+    torch.save({"epoch": 0, "state_dict": weights}, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("data_ver", "head", "splits"),
+    [("av1", "bezier", ["val"]), ("av1", "none", ["val"]), ("av2", "bezier", ["val", "test"])],
+)
+def test_predictions_match_the_authors_code(shared, real, tmp_path, data_ver, head, splits):
+    folder = shared / "spec" / "golden"
+    checkpoint = seeded_checkpoint(folder / f"{data_ver}_{head}_keys.json", tmp_path / "seeded.tar")
+    golden, checked = np.load(folder / f"{data_ver}_{head}.npz"), set()
+    for split in splits:
+        flags = ["--adv_cfg_path", f"config.simpl_{data_ver}_cfg", "--set", f"net.param_out={head}", "--agents", "all"]
+        evaluate(tmp_path, *flags, "--model_path", checkpoint, "--features_dir", real / data_ver, "--mode", split)
+        file = PredictionFile(tmp_path / "predictions.parquet")
+        for scene in file.scenes:
+            ours = file.forecast(scene)
+            assert len(ours.xy) == (golden[f"{scene}/tokens"][0] if data_ver == "av1" else len(golden[f"{scene}/xy"]))
+            ours = ours.take(golden[f"{scene}/track_id"].tolist() if data_ver == "av2" else ours.track_ids[:1])
+            assert np.abs(ours.xy - golden[f"{scene}/xy"]).max() < 5e-3
+            assert np.abs(ours.prob - golden[f"{scene}/probability"]).max() < 1e-3
+            checked.add(scene)
+    assert checked == {key.split("/")[0] for key in golden}
+
+
+def test_loss_terms_match_the_authors_code(shared, real, tmp_path):
+    loader = loader_for("simpl", "av2")
+    loader.args.set = []
+    loader = Loader(loader.args, "cpu", verbose=False)
+    loader.set_resmue(seeded_checkpoint(shared / "spec" / "golden" / "av2_bezier_keys.json", tmp_path / "seeded.tar"))
+    net, loss_fn, store = loader.get_model().eval(), loader.get_loss_fn(), Store(real / "av2" / "val")
+    for scene, expected in read_json(shared / "spec" / "golden" / "av2_bezier_loss.json").items():
+        batch = batch_of([store.find(scene)])
+        with torch.no_grad():
+            terms = loss_fn(net(net.pre_process(batch)), batch)
+        assert {name: value.item() for name, value in terms.items()} == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize(
+    ("data_ver", "settings"),
+    [
+        ("av1", ["net.chunk_pairs=300"]),
+        ("av2", ["net.chunk_pairs=0", "net.param_out=monomial"]),
+        ("av2", ["net.recompute=true", "net.param_out=none"]),
+        ("av1", ["net.update_edge=false", "net.norm=BN"]),
+    ],
+)
+def test_outputs_and_gradients_equal_the_plain_versions(data_ver, settings, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    loader = loader_for("simpl", data_ver, "net.dropout=0", *settings)
+    fast, plain = loader.get_model().to(device), PlainSimpl(loader.config["net"], device).to(device)
+    plain.load_state_dict(fast.state_dict())
+    batch = to_device(batch_of([Synthetic(3, data_ver=data_ver).read(item) for item in "147"]), device)
+    results = []
+    for net in (fast, plain):
+        out = net(net.pre_process(batch))
+        loader.get_loss_fn()(out, batch)["loss"].backward()
+        results.append([out["xy"], out["prob"], *(parameter.grad for parameter in net.parameters())])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,107 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import eval as eval_script
+from data import record
+from data.collate import Sample, collate
+from data.scene import select_agents
+from loader import Loader, Predictor
+from utils.vocabulary import HORIZONS
+
+ROOT = Path(__file__).resolve().parents[1]
+USER = ROOT / "tests" / "user"
+TINY = {
+    "lanecast": ["net.d_embed=32", "net.d_token=16", "net.d_hidden=32", "net.n_lanes=12", "net.n_agents=4"],
+    "simpl": [f"net.{key}=16" for key in ("d_actor", "d_lane", "d_rpe", "d_embed")] + ["net.n_scene_layer=3"],
+    "constant_velocity": [],
+}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train", device="cpu"):
+    args = Namespace(
+        adv_cfg_path=f"config.{model}_{data_ver}_cfg", features_dir=features_dir, mode=mode, data_aug=False
+    )
+    args.set = [*TINY[model], *settings]
+    torch.manual_seed(0)
+    return Loader(args, device, verbose=False)
+
+
+def predictor_for(model, data_ver):
+    return Predictor(loader_for(model, data_ver).get_model(), HORIZONS[data_ver])
+
+
+def batch_of(scenes, agents="all"):
+    return collate([Sample(scene, select_agents(scene, agents)) for scene in scenes])
+
+
+def moved(scene, angle, shift):
+    """The scene after a rigid motion of the city, measured from an origin that is no longer the focal agent's."""
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    tracks = replace(scene.tracks, xy=(scene.tracks.xy @ turn).astype(np.float32))
+    if tracks.heading is not None:
+        velocity = (tracks.velocity @ turn).astype(np.float32)
+        tracks = replace(tracks, heading=(tracks.heading + np.float32(angle)) * tracks.valid, velocity=velocity)
+    lanes = replace(scene.lanes, xy=(scene.lanes.xy @ turn).astype(np.float32))
+    return replace(scene, origin=scene.origin @ turn + shift, tracks=tracks, lanes=lanes), turn
+
+
+def assert_same_scene(a, b, atol=0.0):
+    ours, theirs = (record.encode(replace(scene, city_pieces=None)) for scene in (a, b))
+    assert ours["track_ids"] == theirs["track_ids"]
+    for name in record.ARRAYS:
+        np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=atol, err_msg=name)
+
+
+def evaluate(folder, *flags):
+    """Run eval.py in this process; returns metrics.json, if it wrote one."""
+    eval_script.main(["--output_dir", str(folder), "--device", "cpu", "--no_pbar", *map(str, flags)])
+    return read_json(folder / "metrics.json") if (folder / "metrics.json").exists() else None
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(script, *flags, processes=1, launcher=(), env=None):
+    if processes > 1 or launcher:
+        address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
+        launcher = ("-m", "torch.distributed.run", "--nproc_per_node", processes, *address, *launcher)
+    command = [sys.executable, *map(str, [*launcher, ROOT / script, *flags])]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    return subprocess.Popen(command, env=environment, **options)
+
+
+def finish(process, status=0):
+    """Its output, once it has ended with this status; None accepts any failure."""
+    try:
+        output, _ = process.communicate(timeout=240)
+    finally:
+        process.terminate()
+    assert process.returncode != 0 if status is None else process.returncode == status, output
+    return output
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.stdout.read()
+        time.sleep(0.005)
