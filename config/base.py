@@ -14,7 +14,6 @@ class Base:
         "mirror_prob": 0.3,
         "time_shift": [0, 0],
         "resting_prob": 1.0,
-        "reverse_prob": 0.0,
         "zoom": 0.0,
         "bend": 0.0,
         "thin_partial": False,
@@ -119,20 +118,19 @@ class LanecastAv1(Base):
         "mirror_prob": 0.5,
         "time_shift": [-5, 5],
         "resting_prob": 0.3,
-        "reverse_prob": 0.0,
         "zoom": 0.1,
-        "bend": 0.0,
+        "bend": 0.012,
         "thin_partial": True,
     }
     net = {
         "network": "models.lanecast.network:Lanecast",
         "use_heading": False,
-        "n_lanes": 25,
-        "n_agents": 6,
-        "d_hidden": 64,
-        "d_token": 48,
+        "n_lanes": 31,
+        "n_agents": 8,
+        "d_hidden": 96,
+        "d_token": 32,
         "d_embed": 96,
-        "n_head": 2,
+        "n_head": 4,
         "n_propose": 2,
         "n_refine": 2,
         "param_order": 5,
@@ -159,8 +157,8 @@ class LanecastAv1(Base):
 
 
 class LanecastAv2(Av2, LanecastAv1):
-    dataset = LanecastAv1.dataset | {"reverse_prob": 0.0, "bend": 0.0}
-    net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "n_agents": 8, "param_order": 7}
+    dataset = LanecastAv1.dataset | {"bend": 0.004}  # its paths are twice as long
+    net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "param_order": 7}
 
 
 class LanecastLarge(LanecastAv1):
@@ -169,11 +167,10 @@ class LanecastLarge(LanecastAv1):
     dataset = LanecastAv1.dataset | {
         "mirror_prob": 0.3,
         "time_shift": [-2, 2],
-        "reverse_prob": 0.0,
         "zoom": 0.05,
         "bend": 0.0,
     }
     net = LanecastAv1.net | {"n_lanes": 63, "n_agents": 16, "d_hidden": 256, "d_token": 128, "d_embed": 256}
-    net |= {"n_head": 4, "n_propose": 3, "n_refine": 3, "dropout": 0.05}
+    net |= {"n_propose": 3, "n_refine": 3, "dropout": 0.05}
     opt = LanecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
     recipe = LanecastAv1.recipe | {"train_epoches": 40, "scenes_a_step": 128, "val_interval": 2}

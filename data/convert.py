@@ -50,7 +50,7 @@ def _archive(static_map: Any) -> Archive:
     areas, crossings = static_map.vector_drivable_areas, static_map.vector_pedestrian_crossings
     return Archive(
         segments,
-        {str(key): Area(line(area.area_boundary)) for key, area in areas.items()},
+        {str(key): Area(line(area.area_boundary[:-1])) for key, area in areas.items()},  # the API closes each ring
         {str(key): Crossing(line(one.edge1.waypoints), line(one.edge2.waypoints)) for key, one in crossings.items()},
     )
 

@@ -59,12 +59,10 @@ def build_views(
     x, y, cos, sin = x - me.now[:, :1], y - me.now[:, 1:], heading[:, :1], heading[:, 1:]
     points = torch.stack([x * cos + y * sin, y * cos - x * sin])
 
-    others = observed.valid[:, :, -3:].any(-1)[scene] & (
-        torch.arange(kind.shape[1], device=kind.device) != agent[:, None]
-    )
-    near = cheapest(
-        corridor_cost(*(everyone.now[scene] - me.now[:, None]).unbind(-1), heading, reach), others, cfg["n_agents"]
-    )
+    not_me = torch.arange(kind.shape[1], device=kind.device) != agent[:, None]
+    x, y = (everyone.now[scene] - me.now[:, None]).unbind(-1)
+    present = observed.valid[:, :, -3:].any(-1)[scene]
+    near = cheapest(corridor_cost(x, y, heading, reach), present & not_me, cfg["n_agents"])
     sparse = slice(None, None, cfg["g_obs_len"] // _NEIGHBOUR_POINTS)
     single = [everyone.velocity / SPEED_M_S, everyone.velocity - everyone.overall, everyone.facing]
     vectors = near.rows(torch.cat([everyone.past[:, :, sparse] / RANGE_M, torch.stack(single, 2)], 2), scene)

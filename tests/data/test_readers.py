@@ -19,7 +19,7 @@ from utils.errors import UserError
 
 @pytest.fixture(scope="module")
 def sequence(raw):
-    return pd.read_csv(raw / "av1" / "val" / "data" / "2.csv", dtype={"TRACK_ID": str}, float_precision="round_trip")
+    return pd.read_csv(raw / "av1" / "val" / "data" / "2.csv", dtype={"TRACK_ID": str})
 
 
 @pytest.fixture(scope="module")

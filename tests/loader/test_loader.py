@@ -18,7 +18,7 @@ def test_four_arguments_build_everything(features, capsys):
     args = Namespace(adv_cfg_path="config.simpl_av1_cfg", features_dir=f"{features}/av1/", mode="train", data_aug=True)
     loader = Loader(args, "cpu")
     (train_set, val_set), net, loss_fn, optimizer, evaluator = loader.load()
-    assert "1,827,965" in capsys.readouterr().out and loader.network_name() == "Simpl"
+    assert "1,821,773" in capsys.readouterr().out and loader.network_name() == "Simpl"
     assert train_set.aug and not val_set.aug
     data = train_set.collate_fn([train_set[0], train_set[1]])
     out = net(net.pre_process(data))
