@@ -78,7 +78,7 @@ class Trainer:
         with self.train_data.stream(shares, self.world.device, self.workers) as stream:
             while run.progress.epoch < self.epochs:
                 started, title = time.perf_counter(), f"epoch {run.progress.epoch + 1}/{self.epochs}"
-                monitor.restart_clock()
+                monitor.start_epoch()
                 for _ in (bar := tqdm(self.sampler.steps(run.progress), title, leave=False, disable=not self.bars)):
                     share, batches = monitor.wait_for(stream)
                     if unrehearsed:

@@ -24,11 +24,19 @@ class Monitor:
     def __init__(self, logger: Logger, world: World, patience: int) -> None:
         self.logger, self.world, self.patience = logger, world, patience
         self.skipped_in_a_row = 0
-        self.loss = math.nan  # at the latest flush
         self._pending: list[Outcome] = []
-        self.restart_clock()
+        self.start_epoch()
 
-    def restart_clock(self) -> None:
+    @property
+    def loss(self) -> float:
+        """The mean over this epoch's flushed steps."""
+        return self._loss_sum / self._loss_steps if self._loss_steps else math.nan
+
+    def start_epoch(self) -> None:
+        self._loss_sum, self._loss_steps = 0.0, 0
+        self._restart_clock()
+
+    def _restart_clock(self) -> None:
         self._started, self._waited_s = time.perf_counter(), 0.0
 
     def wait_for(self, batches: Iterator[T]) -> T:
@@ -66,9 +74,10 @@ class Monitor:
         row["data_wait_share"] = self._waited_s / elapsed_s
         rows = self.world.gather(dict(row))
         means = {name: sum(other.get(name, 0) for other in rows) / len(rows) for name in row}
-        self.loss = means.get("loss", math.nan)
+        self._loss_sum += means.get("loss", 0) * len(taken)
+        self._loss_steps += len(taken)
         self.logger.scalars("train", means | {"lr": learning_rate}, step)
-        self.restart_clock()
+        self._restart_clock()
 
     def _report_skip(self, outcome: Outcome, number: int) -> None:
         hands = [

@@ -128,6 +128,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
+        if number == self._signal == signal.SIGINT:  # a second Ctrl-C does not wait for the checkpoint
+            raise KeyboardInterrupt
         self._signal = number
 
     def here(self) -> int:

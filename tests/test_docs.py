@@ -1,0 +1,53 @@
+"""The manual's `bash` and `python` blocks run, in order, on synthetic downloads. Its `sh` blocks are only parsed."""
+
+import importlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+from utils import flags
+
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("data", "configs", "training", "evaluation", "library", "from_simpl"))]
+ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(block):
+    """Each script and its flags, without the launcher, which the tests of the scripts cover."""
+    for script, rest in re.findall(r"python .*?(\w+)\.py (.*)", block.replace("\\\n", " ")):
+        yield script, [os.path.expanduser(word) for word in shlex.split(rest.removesuffix("&"), comments=True)]
+
+
+def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for number in "12":
+        (tmp_path / f"argoverse{number}").symlink_to(raw / f"av{number}")
+    names = {}
+    for language, block in (block for page in PAGES for block in blocks(ROOT / page)):
+        if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
+            Path(file[1]).write_text(block)
+        elif language == "python":
+            exec(block, names)
+        elif language == "bash":
+            for script, words in commands(block):
+                assert not importlib.import_module(script).main(words + ["--train_epochs", "1"] * (script == "train"))
+    assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "lanecast.onnx", "runs/damped/best.tar"))
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
+def test_every_command_parses_and_every_link_leads_somewhere(page):
+    for language, block in blocks(page):
+        for script, words in commands(block) if language in ("bash", "sh") else ():
+            getattr(flags, f"{script}_flags")().parse_args(words)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.MULTILINE | re.IGNORECASE)
