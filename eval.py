@@ -104,8 +104,8 @@ class Evaluation:
 
 
 def score_files(args: Namespace, world: World) -> None:
-    if args.model_path or args.attack is not None:
-        raise UserError("--predictions scores files, so it takes no --model_path or --attack.")
+    if args.model_path or args.mirror or args.attack is not None:
+        raise UserError("--predictions scores files, so it takes no --model_path, --mirror or --attack.")
     if not world.is_main:
         return
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
@@ -149,7 +149,7 @@ def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batc
         args.model_path[1:],
         args.attack is not None,
     )
-    if args.mode == "test" or any(extras):
+    if args.mode == "test" or args.mirror or any(extras):
         raise UserError("with a batch type of its own, a config can only be scored by its evaluator, on --mode val.")
     metrics = validate(
         *(load_network(loader), loader.get_loss_fn(), loader.get_evaluator(), batches, world),

@@ -14,6 +14,7 @@ class Base:
         "mirror_prob": 0.3,
         "time_shift": [0, 0],
         "resting_prob": 1.0,
+        "reverse_prob": 0.0,
         "zoom": 0.0,
         "bend": 0.0,
         "thin_partial": False,
@@ -116,8 +117,9 @@ class LanecastAv1(Base):
 
     dataset = Base.dataset | {
         "mirror_prob": 0.5,
-        "time_shift": [-5, 5],
+        "time_shift": [-8, 8],
         "resting_prob": 0.3,
+        "reverse_prob": 0.3,
         "zoom": 0.1,
         "bend": 0.012,
         "thin_partial": True,
@@ -147,7 +149,7 @@ class LanecastAv1(Base):
     opt = Base.opt | {
         "opt": "muon",
         "init_lr": 8e-3,
-        "weight_decay": 0.05,
+        "weight_decay": 0.1,
         "grad_clip": 5.0,
         "scheduler": "cosine_warmup",
         "per_step": True,
@@ -157,7 +159,7 @@ class LanecastAv1(Base):
 
 
 class LanecastAv2(Av2, LanecastAv1):
-    dataset = LanecastAv1.dataset | {"bend": 0.004}  # its paths are twice as long
+    dataset = LanecastAv1.dataset | {"reverse_prob": 0.0, "bend": 0.004}  # it needs its kinds; its paths are long
     net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "param_order": 7}
 
 
@@ -167,10 +169,11 @@ class LanecastLarge(LanecastAv1):
     dataset = LanecastAv1.dataset | {
         "mirror_prob": 0.3,
         "time_shift": [-2, 2],
+        "reverse_prob": 0.0,
         "zoom": 0.05,
         "bend": 0.0,
     }
     net = LanecastAv1.net | {"n_lanes": 63, "n_agents": 16, "d_hidden": 256, "d_token": 128, "d_embed": 256}
     net |= {"n_propose": 3, "n_refine": 3, "dropout": 0.05}
-    opt = LanecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
+    opt = LanecastAv1.opt | {"init_lr": 2e-3, "weight_decay": 0.05, "T_warmup": 1, "ema_decay": 0.999}
     recipe = LanecastAv1.recipe | {"train_epoches": 40, "scenes_a_step": 128, "val_interval": 2}

@@ -11,7 +11,10 @@ import pytest
 from tests.support import ROOT
 from utils import flags
 
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("data", "configs", "training", "evaluation", "library", "from_simpl"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("data", "configs", "training", "evaluation", "library", "from_simpl")),
+]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -50,4 +53,6 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or re.search(rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.MULTILINE | re.IGNORECASE)
+        assert not anchor or re.search(
+            rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.MULTILINE | re.IGNORECASE
+        )

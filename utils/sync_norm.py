@@ -20,7 +20,15 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient, ctx.group), None
 
 
-class CpuSyncBatchNorm(nn.SyncBatchNorm):
+class CpuSyncBatchNorm(_BatchNorm):
+    """Not an `nn.SyncBatchNorm`, which DDP would refuse on the CPU."""
+
+    process_group: Any
+
+    def _check_input_dim(self, x: Tensor) -> None:
+        if x.ndim < 2:
+            raise ValueError(f"batch norm needs at least 2 dimensions, not {x.ndim}")
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or not dist.is_initialized():
             return super().forward(x)
@@ -50,5 +58,5 @@ def synchronise_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
         group = dist.new_group()  # its own, so that its exchanges cannot interleave with DDP's
         for module in model.modules():
             if isinstance(module, nn.SyncBatchNorm):
-                module.__class__, module.process_group = CpuSyncBatchNorm, group
+                module.process_group, module.__class__ = group, CpuSyncBatchNorm  # type: ignore[assignment]
     return model

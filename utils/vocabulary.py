@@ -57,3 +57,9 @@ class Flag(IntEnum):
     RIGHT_OTHER = 12
     LEFT_NEIGHBOUR = 13
     RIGHT_NEIGHBOUR = 14
+
+
+# For each flag, the one that takes its place when left and right change sides.
+OTHER_SIDE = [
+    int(Flag[f.name.replace("LEFT", "RIGHT") if "LEFT" in f.name else f.name.replace("RIGHT", "LEFT")]) for f in Flag
+]
