@@ -141,15 +141,8 @@ def score_models(args: Namespace, world: World) -> None:
 
 def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batches: Batches, workers: int) -> None:
     """A batch type of the user's own has no ids or city frame that we could write, but its evaluator can score it."""
-    extras = (
-        args.submission,
-        args.baseline,
-        args.labels,
-        args.device_ids,
-        args.model_path[1:],
-        args.attack is not None,
-    )
-    if args.mode == "test" or args.mirror or any(extras):
+    extras = (args.submission, args.baseline, args.labels, args.device_ids, args.model_path[1:], args.mirror)
+    if args.mode == "test" or args.attack is not None or any(extras):
         raise UserError("with a batch type of its own, a config can only be scored by its evaluator, on --mode val.")
     metrics = validate(
         *(load_network(loader), loader.get_loss_fn(), loader.get_evaluator(), batches, world),

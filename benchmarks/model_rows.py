@@ -22,7 +22,7 @@ from utils.batch import Batch
 from utils.distributed import World
 from utils.tensors import to_device
 
-SCENES, TRAINING_BATCH = 8, 4
+SCENES, TRAINING_BATCH = 6, 3
 _PLAIN = "net.network=benchmarks.plain_simpl:PlainSimpl"
 
 

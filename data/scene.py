@@ -60,7 +60,7 @@ class Lanes:
         """Some pieces of a city's lanes, measured from a scene's origin."""
         place = np.full(len(self.xy), -1, np.int32)
         place[pieces] = np.arange(len(pieces))
-        links = place.take(self.links[place.take(self.links[:, 0]) >= 0])
+        links = place.take(self.links.take(np.flatnonzero(place.take(self.links[:, 0]) >= 0), 0))
         xy = self.xy.take(pieces, 0).view(np.complex128) - complex(*origin)  # one long loop, not many of length 2
         return Lanes(xy.view(np.float64).astype(np.float32), self.flags.take(pieces, 0), links[links[:, 1] >= 0], core)
 
