@@ -104,8 +104,8 @@ class Evaluation:
 
 
 def score_files(args: Namespace, world: World) -> None:
-    if args.model_path or args.mirror or args.attack is not None:
-        raise UserError("--predictions scores files, so it takes no --model_path, --mirror or --attack.")
+    if args.model_path or args.attack is not None:
+        raise UserError("--predictions scores files, so it takes no --model_path or --attack.")
     if not world.is_main:
         return
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
@@ -141,7 +141,7 @@ def score_models(args: Namespace, world: World) -> None:
 
 def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batches: Batches, workers: int) -> None:
     """A batch type of the user's own has no ids or city frame that we could write, but its evaluator can score it."""
-    extras = (args.submission, args.baseline, args.labels, args.device_ids, args.model_path[1:], args.mirror)
+    extras = (args.submission, args.baseline, args.labels, args.device_ids, args.model_path[1:])
     if args.mode == "test" or args.attack is not None or any(extras):
         raise UserError("with a batch type of its own, a config can only be scored by its evaluator, on --mode val.")
     metrics = validate(

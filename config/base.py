@@ -14,7 +14,6 @@ class Base:
         "mirror_prob": 0.3,
         "time_shift": [0, 0],
         "resting_prob": 1.0,
-        "reverse_prob": 0.0,
         "zoom": 0.0,
         "bend": 0.0,
         "thin_partial": False,
@@ -117,9 +116,8 @@ class LanecastAv1(Base):
 
     dataset = Base.dataset | {
         "mirror_prob": 0.5,
-        "time_shift": [-8, 8],
+        "time_shift": [-5, 5],
         "resting_prob": 0.3,
-        "reverse_prob": 0.3,
         "zoom": 0.1,
         "bend": 0.012,
         "thin_partial": True,
@@ -137,6 +135,7 @@ class LanecastAv1(Base):
         "n_refine": 2,
         "param_order": 5,
         "dropout": 0.0,
+        "lenses": [[1, -1]],  # outside training, the focal agent is also seen so scaled; a negative factor mirrors
     }
     loss = {
         "loss_fn": "models.lanecast.loss:LanecastLoss",
@@ -149,7 +148,7 @@ class LanecastAv1(Base):
     opt = Base.opt | {
         "opt": "muon",
         "init_lr": 8e-3,
-        "weight_decay": 0.1,
+        "weight_decay": 0.05,
         "grad_clip": 5.0,
         "scheduler": "cosine_warmup",
         "per_step": True,
@@ -159,8 +158,8 @@ class LanecastAv1(Base):
 
 
 class LanecastAv2(Av2, LanecastAv1):
-    dataset = LanecastAv1.dataset | {"reverse_prob": 0.0, "bend": 0.004}  # it needs its kinds; its paths are long
-    net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "param_order": 7}
+    dataset = LanecastAv1.dataset | {"bend": 0.004}  # its paths are twice as long
+    net = LanecastAv1.net | {"use_heading": True, "n_lanes": 39, "lenses": [], "param_order": 7}
 
 
 class LanecastLarge(LanecastAv1):
@@ -169,11 +168,10 @@ class LanecastLarge(LanecastAv1):
     dataset = LanecastAv1.dataset | {
         "mirror_prob": 0.3,
         "time_shift": [-2, 2],
-        "reverse_prob": 0.0,
         "zoom": 0.05,
         "bend": 0.0,
     }
     net = LanecastAv1.net | {"n_lanes": 63, "n_agents": 16, "d_hidden": 256, "d_token": 128, "d_embed": 256}
-    net |= {"n_propose": 3, "n_refine": 3, "dropout": 0.05}
-    opt = LanecastAv1.opt | {"init_lr": 2e-3, "weight_decay": 0.05, "T_warmup": 1, "ema_decay": 0.999}
+    net |= {"n_propose": 3, "n_refine": 3, "dropout": 0.05, "lenses": []}
+    opt = LanecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
     recipe = LanecastAv1.recipe | {"train_epoches": 40, "scenes_a_step": 128, "val_interval": 2}

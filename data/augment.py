@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from data.scene import Scene
-from utils.vocabulary import OTHER_SIDE, Kind
+from utils.vocabulary import OTHER_SIDE
 
 
 def _flip(xy: np.ndarray) -> np.ndarray:
@@ -67,20 +67,3 @@ def warp(scene: Scene, zoom: float, bend: complex) -> Scene:
     return replace(
         scene, tracks=tracks, lanes=lanes, drivable=areas["drivable"], crossings=areas["crossings"], city_pieces=None
     )
-
-
-def reverse_time(scene: Scene) -> Scene:
-    """Play the scene backwards, on lanes that run the other way. Its agents are of unknown kind, to tell it apart."""
-    tracks, lanes = scene.tracks, scene.lanes
-    if not tracks.valid[0, -scene.obs_len :].any():
-        return scene
-    series = {name: getattr(tracks, name) for name in ("valid", "xy", "heading", "velocity")}
-    backwards = {name: values[:, ::-1].copy() for name, values in series.items() if values is not None}
-    if "heading" in backwards:
-        backwards["heading"] += np.float32(np.pi) * backwards["valid"]
-        backwards["velocity"] *= -1
-    tracks = replace(tracks, kind=np.full_like(tracks.kind, Kind.UNKNOWN), **backwards)
-    lanes = replace(
-        lanes, xy=lanes.xy[:, ::-1].copy(), flags=lanes.flags.take(OTHER_SIDE, 1), links=lanes.links[:, ::-1]
-    )
-    return replace(scene, tracks=tracks, lanes=lanes, city_pieces=None)

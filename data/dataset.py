@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch.utils.data import Dataset
 
-from data.augment import mirror, reverse_time, shift_time, warp
+from data.augment import mirror, shift_time, warp
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
 from data.store import Store
@@ -21,7 +21,6 @@ class SceneDataset(Dataset[Sample]):
     With `aug`, each scene is drawn afresh:
 
     mirror_prob   the chance that it is mirrored
-    reverse_prob  the chance that it is played backwards
     time_shift    the range of steps by which its present moves, both ends included
     zoom          the standard deviation of the log of its scale
     bend          the most curvature, a metre, that is added to its roads
@@ -43,7 +42,6 @@ class SceneDataset(Dataset[Sample]):
         mirror_prob: float = 0.3,
         time_shift: Sequence[int] = (0, 0),
         resting_prob: float = 1.0,
-        reverse_prob: float = 0.0,
         zoom: float = 0.0,
         bend: float = 0.0,
         thin_partial: bool = False,
@@ -63,7 +61,7 @@ class SceneDataset(Dataset[Sample]):
             )
         self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
-        self.reverse_prob, self.zoom, self.bend, self.thin_partial = reverse_prob, zoom, bend, thin_partial
+        self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial
         if verbose:
             skipped = f"; {len(store.skipped)} broken ones were skipped" if store.skipped else ""
             print(f"{store.folder}: {len(store)} {store.data_ver} scenes{skipped}")
@@ -81,8 +79,6 @@ class SceneDataset(Dataset[Sample]):
             return Sample(scene, select_agents(scene, self.agents))
         if random.random() < self.mirror_prob:
             scene = mirror(scene)
-        if random.random() < self.reverse_prob:
-            scene = reverse_time(scene)
         scene = shift_time(scene, int(random.integers(self.time_shift[0], self.time_shift[1] + 1)))
         if self.zoom or self.bend:
             bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())

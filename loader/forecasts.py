@@ -12,7 +12,7 @@ from data.split import Split
 from loader.batches import Batches
 from loader.loader import Loader, count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
-from loader.pipeline import Mirrored, Pipeline, Rows, require_finite, split_scenes
+from loader.pipeline import Pipeline, Rows, require_finite, split_scenes
 from models.attack import Attack
 from utils.batch import Batch
 from utils.distributed import World
@@ -56,14 +56,13 @@ class Models:
     def __init__(self, args: Namespace, world: World, loaders: list[Loader]) -> None:
         if args.device_ids and (world.size > 1 or not set(args.device_ids) <= set(get_cuda_device_ids())):
             raise UserError(f"--device_ids is for one process, and the visible GPUs are {get_cuda_device_ids()}.")
-        if args.attack is not None and (len(loaders) > 1 or args.mirror):
-            raise UserError("--attack takes one --model_path, not an ensemble or --mirror.")
+        if args.attack is not None and len(loaders) > 1:
+            raise UserError("--attack takes one --model_path, not an ensemble.")
         self.world = world
         batch_size = loaders[0].setting("val_batch_size")
         self.batch_size = batch_size * max(1, len(args.device_ids))
         self.pipelines: list[Any] = [Pipeline(load_network(loader), precision=args.precision) for loader in loaders]
         self.parameters = sum(count_parameters(pipeline) for pipeline in self.pipelines)
-        self.pipelines += [Mirrored(pipeline) for pipeline in self.pipelines if args.mirror]
         self.attack = None
         if args.attack is not None:
             attack = Attack(

@@ -1,7 +1,6 @@
 """A network as one call: a raw batch in, forecasts in the city frame out."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from utils.batch import Batch
 from utils.errors import UserError
 from utils.forecast import Forecast
 from utils.tensors import to_device, to_ndarray
-from utils.vocabulary import OTHER_SIDE
 
 Rows = dict[str, Any]  # one row a predicted agent, so that parts of a batch merge by concatenation
 
@@ -47,23 +45,6 @@ class Pipeline(nn.Module):
             "prob": prob / prob.sum(1, keepdim=True),
             "error_m": post["agent_error"][rows].double() if "agent_error" in post else None,
         }
-
-
-class Mirrored(nn.Module):
-    """A pipeline that sees each scene in a mirror. Its forecasts are reflected back."""
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        super().__init__()
-        self.pipeline = pipeline
-
-    def forward(self, batch: Batch) -> Rows:
-        flip, past = batch.lane_xy.new_tensor([1, -1]), batch.observed
-        past = replace(past, xy=past.xy * flip)
-        if past.heading is not None and past.velocity is not None:
-            past = replace(past, heading=-past.heading, velocity=past.velocity * flip)
-        lanes: dict[str, Any] = {"lane_xy": batch.lane_xy * flip, "lane_flags": batch.lane_flags[..., OTHER_SIDE]}
-        rows = self.pipeline(replace(batch, origin=batch.origin * flip, observed=past, **lanes))
-        return rows | {"xy": rows["xy"] * flip}
 
 
 def split_scenes(rows: Rows) -> list[Forecast]:

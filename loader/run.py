@@ -36,9 +36,7 @@ class Run:
         self.args, self.world, self.loader = args, world, loader
         self.folder, self.resumed, path, checkpoint = world.on_main(self._find_start)
         if checkpoint is not None and not self.resumed:
-            checkpoint = {
-                key: checkpoint[key] for key in ("state_dict", "config", "recipe", "config_folder") if key in checkpoint
-            }
+            checkpoint = {key: value for key, value in checkpoint.items() if key not in ("epoch", "opt_state")}
         loader.checkpoint, loader.checkpoint_path = checkpoint, path
         self.saved: Checkpoint = checkpoint if checkpoint and self.resumed else {}
         self.id: str = self.saved.get("run_id") or uuid.uuid4().hex
@@ -105,12 +103,9 @@ class Run:
         self.world.remember("run", str(folder))
         if not (folder / "best.tar").exists():
             self.history = [row | {"best": False} for row in self.history]
-        versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")} | {
-            "python": platform.python_version()
-        }
-        write_json(
-            folder / "config.json", self._facts | {"command": sys.argv, "versions": versions, "commit": _commit()}
-        )
+        versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")}
+        origin = {"command": sys.argv, "versions": versions | {"python": platform.python_version()}}
+        write_json(folder / "config.json", self._facts | origin | {"commit": _commit()})
         self._write_history(folder)
         self.logger = Logger(folder, self.progress.step)
         return folder

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from utils.forecast import Forecast
 from utils.metrics import MODES
@@ -14,23 +16,32 @@ def ensemble(members: Sequence[Forecast], modes: int = MODES) -> Forecast:
     first, *others = members = [member.take(shared) for member in members]
     if all(np.array_equal(other.xy, first.xy) and np.array_equal(other.prob, first.prob) for other in others):
         return first
-    weights = np.concatenate([member.prob / member.prob.sum(1, keepdims=True) for member in members], 1)
-    return Forecast(first.scene_id, shared, *cluster(np.concatenate([m.xy for m in members], 1), weights, modes))
+    xy = torch.from_numpy(np.concatenate([member.xy for member in members], 1))
+    weight = torch.from_numpy(np.concatenate([m.prob / m.prob.sum(1, keepdims=True) for m in members], 1))
+    shares, prob = cluster(xy[:, :, -1], weight, min(modes, weight.shape[1]))
+    return Forecast(first.scene_id, shared, torch.einsum("akm,amsc->aksc", shares, xy).numpy(), prob.numpy())
 
 
-def cluster(xy: np.ndarray, weight: np.ndarray, modes: int) -> tuple[np.ndarray, np.ndarray]:
+def cluster(ends: Tensor, weight: Tensor, modes: int) -> tuple[Tensor, Tensor]:
     """Ward's method on end points: merge the pair of modes that adds the least spread, until few enough are left.
 
-    [agents, many, steps, 2], [agents, many] -> [agents, modes, steps, 2], [agents, modes]. A merged mode is the mean
-    of its parts, weighted by probability.
+    [agents, many, 2], [agents, many] -> each old mode's share in each new one, [agents, modes, many], and the new
+    probabilities. No shape depends on a value, so that a network can do this on the device, and be exported.
     """
-    xy, weight, agents = xy.copy(), weight + 1e-12, np.arange(len(xy))
-    for left in range(xy.shape[1], modes, -1):
-        i, j = np.triu_indices(left, 1)
-        apart = np.square(xy[:, i, -1] - xy[:, j, -1]).sum(-1)
-        pair = (apart * weight[:, i] * weight[:, j] / (weight[:, i] + weight[:, j])).argmin(1)
-        kept, merged, last = (agents, i[pair]), (agents, j[pair]), (agents, left - 1)
-        weight[kept] += weight[merged]
-        xy[kept] += (xy[merged] - xy[kept]) * (weight[merged] / weight[kept])[:, None, None]
-        xy[merged], weight[merged] = xy[last], weight[last]
-    return xy[:, :modes], weight[:, :modes] / weight[:, :modes].sum(1, keepdims=True)
+    many, weight = weight.shape[1], weight + 1e-9
+    slots = torch.arange(many, device=weight.device)
+    mass, place, owner = weight.detach(), ends.detach(), slots.expand(weight.shape)
+    for _ in range(many - modes):
+        x, y = (place[:, :, None] - place[:, None]).unbind(-1)
+        joint = mass[:, :, None] * mass[:, None]
+        cost = (x * x + y * y) * joint / (mass[:, :, None] + mass[:, None])
+        pair = torch.where((joint > 0) & (slots[:, None] < slots), cost, torch.inf).flatten(1).argmin(1, keepdim=True)
+        kept, merged = pair // many, pair % many
+        both = mass * ((slots == kept) | (slots == merged))
+        total = both.sum(1, keepdim=True)
+        place = torch.where((slots == kept)[..., None], (both / total)[:, None] @ place, place)
+        mass = torch.where(slots == kept, total, mass * (slots != merged))
+        owner = torch.where(owner == merged, kept, owner)
+    number = ((mass > 0).long().cumsum(1) - 1).gather(1, owner)
+    parts = (number[:, None] == slots[:modes, None]) * weight[:, None]
+    return parts / parts.sum(2, keepdim=True), parts.sum(2) / weight.sum(1, keepdim=True)

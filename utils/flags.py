@@ -120,7 +120,6 @@ def eval_flags() -> argparse.ArgumentParser:
     add(
         "--predictions", nargs="+", action="extend", default=[], type=Path, metavar="FILE", help="ours, or a submission"
     )
-    add("--mirror", action="store_true", help="ensemble each model with its view of the mirrored scene")
     add("--agents", choices=("focal", "scored", "all"), default="focal", help="default: %(default)s")
     add = parser.add_argument_group("scores and output").add_argument
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")

@@ -27,7 +27,7 @@ class LanecastLoss(MeanLoss):
             error = (distance * share).sum(1) + cfg["final_coef"] * distance[rows, last]
             regression = regression + error * (1 if xy is out["stages"][-1] else cfg["early_coef"])
 
-        expected = out["error"][rows, winner]  # the likelihood below is highest when this is the mean distance
+        expected = out["spread"][rows, winner]  # the likelihood below is highest when this is the mean distance
         losses = {
             "reg_loss": regression,
             "cls_loss": cfg["cls_coef"] * F.cross_entropy(out["logit"], winner, reduction="none"),

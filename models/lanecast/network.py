@@ -8,9 +8,10 @@ from torch.nn import functional as F
 
 from models.base import Forecaster, Tensors
 from models.lanecast.layers import Reader, Refiner
-from models.lanecast.views import LANE_CHANNELS, NEIGHBOUR_CHANNELS, build_views, own_channels
+from models.lanecast.views import LANE_CHANNELS, NEIGHBOUR_CHANNELS, Lanes, build_views, own_channels
 from models.layers import mlp
-from utils.batch import Batch, first_rows
+from utils.batch import Batch, Paths, first_rows
+from utils.ensemble import cluster
 from utils.geometry import bernstein
 
 _ERROR_ORDER = 2
@@ -38,10 +39,14 @@ class Head(nn.Module):
 
 
 class Lanecast(Forecaster):
-    """Beyond a `Forecaster`'s outputs: `stages`, the paths after each pass; `logit`; and `error`, in metres a step."""
+    """Beyond a `Forecaster`'s outputs it gives `error`, the expected distance at each step of the best mode.
+
+    The loss reads `stages` (the paths after each pass), `logit` and `spread` (that error), all of the plain view.
+    """
 
     uses_every_parameter = True
     error_basis: Tensor
+    lenses: Tensor
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
@@ -59,11 +64,19 @@ class Lanecast(Forecaster):
         self.confidence = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1 + _ERROR_ORDER + 1))
         time = torch.arange(1, self.pred_len + 1) / self.pred_len
         self.register_buffer("error_basis", bernstein(_ERROR_ORDER, time).T.contiguous(), persistent=False)
+        self.register_buffer("lenses", torch.tensor(cfg["lenses"]).float().view(-1, 2), persistent=False)
 
     def build_inputs(self, data: Batch) -> Tensors:
-        lanes = data.lane_xy, data.lane_flags, data.lane_valid
-        views = build_views(data.observed, data.kind, data.ego, lanes, data.targets, self.cfg)
-        return views | {"focal": first_rows(data.target_counts, self.device)}
+        lanes, focal = (data.lane_xy, data.lane_flags, data.lane_valid), first_rows(data.target_counts, self.device)
+        return self.look(data.observed, data.kind, data.ego, lanes, data.targets, focal)
+
+    def look(self, observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, focal: Tensor) -> Tensors:
+        """One view a target. Outside training, each focal agent's views through the extra lenses follow them."""
+        lenses = self.lenses[:0] if self.training else self.lenses
+        again = targets[focal][:, None].expand(-1, len(lenses), -1).flatten(0, 1)
+        lens = torch.cat([lenses.new_ones(targets.shape), lenses.repeat(focal.shape[0], 1)])
+        views = build_views(observed, kind, ego, lanes, torch.cat([targets, again]), lens, self.cfg)
+        return views | {"focal": focal, "index": targets}
 
     def forward(self, views: Tensors) -> dict[str, Any]:
         own = self.own(views["own"]).float()
@@ -84,5 +97,22 @@ class Lanecast(Forecaster):
         with torch.autocast(x.device.type, enabled=False):
             confidence = self.confidence(x)
             logit, error = confidence[..., 0], (confidence[..., 1:] @ self.error_basis).exp()
-        outputs = {"xy": stages[-1], "stages": stages, "logit": logit, "prob": logit.softmax(1), "error": error}
-        return outputs | {name: views[name] for name in ("anchor", "frame", "index", "focal")}
+            count, focal = views["index"].shape[0], views["focal"]
+            modes = {"xy": stages[-1] / views["lens"][:, None, None], "prob": logit.softmax(1), "error": error}
+            if not self.training and len(self.lenses):
+                modes = _merge_looks(modes, focal, count, self.num_modes)
+        rows = modes | {"logit": logit, "spread": error, "anchor": views["anchor"], "frame": views["frame"]}
+        outputs = {name: values[:count] for name, values in rows.items()}
+        return outputs | {"stages": [xy[:count] for xy in stages], "index": views["index"], "focal": focal}
+
+
+def _merge_looks(modes: Tensors, focal: Tensor, count: int, keep: int) -> Tensors:
+    """Replace each focal agent's modes with the clusters of those from all its views, which lie after row `count`."""
+    looks = {
+        name: torch.cat([values[focal], values[count:].reshape(focal.shape[0], -1, *values.shape[2:])], 1)
+        for name, values in modes.items()
+    }
+    shares, prob = cluster(looks["xy"][:, :, -1], looks["prob"], keep)
+    xy = (shares @ looks["xy"].flatten(2)).unflatten(2, (-1, 2))
+    merged = {"xy": xy, "prob": prob, "error": shares @ looks["error"]}
+    return {name: values.index_put((focal,), merged[name]) for name, values in modes.items()}

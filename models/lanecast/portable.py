@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from models.lanecast.network import Lanecast
-from models.lanecast.views import build_views
 from utils.batch import Paths
 
 OUTPUTS = ("forecast_xy", "probability", "error_m")
@@ -46,6 +45,6 @@ class Portable(nn.Module):
         slots = torch.arange(lane_xy.shape[1])  # the spare one lets a scene have no lanes
         agents = torch.arange(xy.shape[0])
         lanes, targets = (lane_xy, lane_flags, (slots < slots[-1])[None]), torch.stack([0 * agents, agents], 1)
-        views = build_views(observed, kind[None], ego[None], lanes, targets, self.net.cfg)
-        post = self.net.post_process(self.net(views | {"focal": agents[:1]}))
+        views = self.net.look(observed, kind[None], ego[None], lanes, targets, torch.zeros(1, dtype=torch.int64))
+        post = self.net.post_process(self.net(views))
         return post["agent_traj"], post["agent_prob"], post["agent_error"]

@@ -8,10 +8,11 @@ from torch.nn import functional as F
 
 from models.base import Tensors
 from models.lanecast.select import LanesAround, cheapest, corridor_cost
-from utils.batch import Paths
+from utils.batch import Paths, from_host
 from utils.geometry import at_step, direction, frame_of, last_seen, length, unit
-from utils.vocabulary import STEP_S, Flag, Kind
+from utils.vocabulary import OTHER_SIDE, STEP_S, Flag, Kind
 
+Lanes = tuple[Tensor, Tensor, Tensor]  # a batch's lane_xy, lane_flags and lane_valid
 RANGE_M, SPEED_M_S = 10.0, 5.0  # the units in which lengths and speeds enter the network
 _RECENT_STEPS = 7
 _NEIGHBOUR_POINTS = 5
@@ -37,27 +38,33 @@ class Motion(NamedTuple):
 
 
 def build_views(
-    observed: Paths,
-    kind: Tensor,
-    ego: Tensor,
-    lanes: tuple[Tensor, Tensor, Tensor],
-    targets: Tensor,
-    cfg: dict[str, Any],
+    observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, lens: Tensor, cfg: dict[str, Any]
 ) -> Tensors:
-    """`lanes` is a batch's `lane_xy`, `lane_flags` and `lane_valid`."""
+    """`lens`, [targets, 2], scales each view along and across its heading; a negative second factor mirrors it."""
     lane_xy, lane_flags, lane_valid = lanes
     scene, agent = targets.unbind(1)
     everyone = _motion(observed, kind, ego, cfg["use_heading"])
-    me = Motion(*(values[scene, agent] for values in everyone))
+    me, valid = Motion(*(values[scene, agent] for values in everyone)), observed.valid[scene, agent]
     around = LanesAround(lane_xy, lane_valid, scene, me.now)
     heading = me.facing if cfg["use_heading"] else _travel_heading(me, *around.nearest_course())
     frame, reach = frame_of(heading), length(me.velocity) * cfg["g_pred_len"] * STEP_S + 5
-    velocity = (me.velocity[:, None] @ frame)[:, 0]
+    view = frame * lens[:, None]
+    velocity = (me.velocity[:, None] @ view)[:, 0]
+    ahead_s = (torch.arange(cfg["g_pred_len"], device=kind.device) + cfg["g_obs_len"] - me.last[:, None]) * STEP_S
+
+    own = _own_features(me, valid, view, velocity)
+    if cfg["use_heading"]:
+        assert observed.heading is not None and observed.velocity is not None
+        turned = direction(observed.heading[scene, agent]) - me.facing[:, None]
+        hastened = observed.velocity[scene, agent] - me.velocity[:, None]
+        own += [(change @ view * valid[..., None]).asinh().flatten(1) for change in (turned, hastened)]
 
     pieces = around.ahead(heading, reach, cfg["n_lanes"])
     x, y = pieces.rows(lane_xy, scene).permute(3, 2, 0, 1).contiguous().unbind(0)  # planes vectorise; pairs do not
-    x, y, cos, sin = x - me.now[:, :1], y - me.now[:, 1:], heading[:, :1], heading[:, 1:]
-    points = torch.stack([x * cos + y * sin, y * cos - x * sin])
+    x, y = x - me.now[:, :1], y - me.now[:, 1:]
+    points = torch.stack([x * view[:, :1, axis] + y * view[:, 1:, axis] for axis in (0, 1)])
+    flags = pieces.rows(lane_flags, scene).float()
+    flags = torch.where(lens[:, 1:, None] < 0, flags.index_select(2, from_host(OTHER_SIDE, kind.device)), flags)
 
     not_me = torch.arange(kind.shape[1], device=kind.device) != agent[:, None]
     x, y = (everyone.now[scene] - me.now[:, None]).unbind(-1)
@@ -66,28 +73,19 @@ def build_views(
     sparse = slice(None, None, cfg["g_obs_len"] // _NEIGHBOUR_POINTS)
     single = [everyone.velocity / SPEED_M_S, everyone.velocity - everyone.overall, everyone.facing]
     vectors = near.rows(torch.cat([everyone.past[:, :, sparse] / RANGE_M, torch.stack(single, 2)], 2), scene)
-    vectors = (vectors.flatten(1, 2) @ frame).view_as(vectors)
-    place, pace = (near.rows(everyone.now, scene) - me.now[:, None]) @ frame, vectors[:, :, _NEIGHBOUR_POINTS]
+    vectors = (vectors.flatten(1, 2) @ view).view_as(vectors)
+    place, pace = (near.rows(everyone.now, scene) - me.now[:, None]) @ view, vectors[:, :, _NEIGHBOUR_POINTS]
     neighbours = [vectors.flatten(2), place / (2 * RANGE_M), (place / 3).tanh(), pace - velocity[:, None] / SPEED_M_S]
     neighbours += [near.rows(observed.valid[:, :, sparse], scene).float(), near.rows(everyone.identity, scene)]
-
-    own = _own_features(me, observed.valid[scene, agent], frame, velocity)
-    if cfg["use_heading"]:
-        assert observed.heading is not None and observed.velocity is not None
-        measured = (
-            direction(observed.heading[scene, agent]) - me.facing[:, None],
-            observed.velocity[scene, agent] - me.velocity[:, None],
-        )
-        own += [(values @ frame * observed.valid[scene, agent][..., None]).asinh().flatten(1) for values in measured]
-    ahead_s = (torch.arange(cfg["g_pred_len"], device=kind.device) + cfg["g_obs_len"] - me.last[:, None]) * STEP_S
     return {
         "own": torch.cat(own, 1),
         "neighbours": torch.cat(neighbours, -1),
-        "lanes": _lane_features(points, pieces.rows(lane_flags, scene)),
+        "lanes": _lane_features(points, flags),
         "seen": torch.cat([near.real, pieces.real], 1),
         "segments": _segments(points),
         "places": torch.cat([(place + pace * SPEED_M_S * ahead_s[:, -1:, None]).permute(2, 0, 1), points[:, 5]], 2),
         "coasting": velocity[:, None] * ahead_s[..., None],
+        "lens": lens,
         "anchor": me.now,
         "frame": frame,
         "index": targets,
@@ -100,10 +98,8 @@ def _motion(observed: Paths, kind: Tensor, ego: Tensor, use_heading: bool) -> Mo
     past = (observed.xy - now[:, :, None]) * observed.valid[..., None]
     if use_heading:
         assert observed.heading is not None and observed.velocity is not None
-        velocity, facing = (
-            at_step(observed.velocity, last),
-            direction(at_step(observed.heading[..., None], last)[..., 0]),
-        )
+        velocity = at_step(observed.velocity, last)
+        facing = direction(at_step(observed.heading[..., None], last)[..., 0])
     else:
         recent = torch.arange(past.shape[2], device=now.device) > last[..., None] - _RECENT_STEPS
         velocity, facing = _fit_velocity(past, observed.valid & recent), torch.zeros_like(now)
@@ -149,7 +145,7 @@ def _lane_features(points: Tensor, flags: Tensor) -> Tensor:
     foot = start + share * (chord + (1 - share) * (4 * middle - 2 * (start + end)))
     courses = [course / _norm(course) for course in (entry, leaving, entry + share * (leaving - entry))]
     shape = torch.cat([start, middle, end]) / (2 * RANGE_M)
-    planes = [shape, *courses, (foot / 3).tanh(), (-_norm(foot) / 5).exp()[None], flags.permute(2, 0, 1).float()]
+    planes = [shape, *courses, (foot / 3).tanh(), (-_norm(foot) / 5).exp()[None], flags.permute(2, 0, 1)]
     return torch.cat(planes).permute(1, 2, 0)
 
 

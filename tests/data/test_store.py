@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.augment import mirror, reverse_time, shift_time, warp
+from data.augment import mirror, shift_time, warp
 from data.dataset import SceneDataset
 from data.sources import find_splits
 from data.store import Store
@@ -89,11 +89,3 @@ def test_velocities_and_headings_follow_a_warp():
     np.testing.assert_allclose(tracks.velocity[0, 5:-5], tracks.xy[0, 10:] - tracks.xy[0, :-10], atol=0.5)
     course = tracks.velocity[0] @ [1, 1j]
     np.testing.assert_allclose(np.exp(1j * tracks.heading[0]), course / abs(course), atol=1e-3)
-
-
-def test_played_backwards_agents_still_drive_forwards_along_their_lanes():
-    scene = reverse_time(Synthetic(1, data_ver="av2").read("1"))
-    xy, lanes = scene.tracks.xy[0], scene.lanes.xy
-    np.testing.assert_allclose(scene.tracks.velocity[0, 5:-5], xy[10:] - xy[:-10], atol=0.5)
-    piece = lanes[np.linalg.norm(lanes - xy[0], axis=-1).min(1).argmin()]
-    assert (piece[-1] - piece[0]) @ scene.tracks.velocity[0, 0] > 0

@@ -8,11 +8,9 @@ import pytest
 import torch
 
 from benchmarks.operators import count_operators
-from data.augment import mirror
 from data.scene import Scene
 from data.store import Store
 from data.synthetic.source import Synthetic
-from loader.pipeline import Mirrored, Pipeline
 from tests.support import batch_of, loader_for, moved, needs_cuda, predictor_for
 from utils.tensors import to_device
 
@@ -116,13 +114,3 @@ def test_cuda_agrees_with_the_cpu(model, data_ver, monkeypatch):
     on_cpu = net.post_process(net(net.pre_process(batch)))
     on_gpu = net.cuda().post_process(net(net.pre_process(batch)))
     torch.testing.assert_close(to_device(on_gpu, "cpu"), on_cpu, rtol=0, atol=5e-3)
-
-
-@every_model
-@both_data_sets
-def test_a_mirrored_pipeline_predicts_the_mirrored_scene_and_reflects_it_back(model, data_ver):
-    scene, predictor = Synthetic(1, data_ver=data_ver).read("1"), predictor_for(model, data_ver)
-    expected = (predictor(mirror(scene)).xy - scene.origin) * [1, -1] + scene.origin
-    np.testing.assert_allclose(
-        Mirrored(Pipeline(predictor.net))(batch_of([scene]))["xy"].detach(), expected, rtol=0, atol=1e-4
-    )

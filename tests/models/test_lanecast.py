@@ -9,14 +9,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import export
 from benchmarks.scenes import crowded
+from data.augment import mirror
 from data.store import Store
+from data.synthetic.source import Synthetic
 from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.pipeline import Pipeline
 from models.attack import ACCELERATION_M_S2, Attack
 from models.lanecast.portable import onnx_inputs
 from tests.support import batch_of, loader_for
+from utils.ensemble import ensemble
 from utils.errors import UserError
+from utils.vocabulary import HORIZONS
 
 
 def test_arithmetic_grows_in_proportion_to_the_scene():
@@ -71,3 +75,16 @@ def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, real, tmp_
         np.testing.assert_allclose(xy[rows] + scene.origin, expected.xy, rtol=0, atol=1e-3)
         np.testing.assert_allclose(prob[rows], expected.prob, atol=1e-4)
         np.testing.assert_allclose(error_m[rows], expected.error_m, rtol=1e-3)
+
+
+@pytest.mark.parametrize("data_ver", ["av1", "av2"])
+def test_the_mirror_lens_ensembles_the_focal_agent_with_its_forecast_in_the_mirrored_scene(data_ver):
+    scene = Synthetic(1, data_ver=data_ver).read("1")
+    plain, lensed = (
+        Predictor(loader_for("lanecast", data_ver, f"net.lenses={lenses}").get_model(), HORIZONS[data_ver])
+        for lenses in ([], [[1, -1]])
+    )
+    seen, reflected, ours = plain(scene), plain(mirror(scene)), lensed(scene)
+    expected = ensemble([seen, replace(reflected, xy=(reflected.xy - scene.origin) * [1, -1] + scene.origin)])
+    np.testing.assert_allclose(ours.xy, np.concatenate([expected.xy[:1], seen.xy[1:]]), rtol=0, atol=1e-3)
+    np.testing.assert_allclose(ours.prob[0], expected.prob[0], atol=1e-4)
