@@ -22,7 +22,7 @@ from utils.vocabulary import HORIZONS
 ROOT = Path(__file__).resolve().parents[1]
 USER = ROOT / "tests" / "user"
 TINY = {
-    "lanecast": ["net.d_embed=32", "net.d_token=16", "net.d_hidden=32", "net.n_lanes=12", "net.n_agents=4"],
+    "lanecast": [f"net.{key}" for key in ("d_embed=32", "d_token=16", "n_lanes=12", "n_propose=1", "n_refine=1")],
     "simpl": [f"net.{key}=16" for key in ("d_actor", "d_lane", "d_rpe", "d_embed")] + ["net.n_scene_layer=3"],
     "constant_velocity": [],
 }

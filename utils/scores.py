@@ -46,7 +46,8 @@ class Scores:
             "kind": truth.kind[rows],
             "role": truth.role[rows],
         }
-        for name, column in (values | {"off_road": off_road, "manoeuvre": moves} | facts).items():
+        facts |= {"off_road": off_road, "manoeuvre": moves}
+        for name, column in (facts | values).items():
             self._agents[name].extend(column)
         self.track_ids += chosen.track_ids
         self.scene_ids.append(truth.scene_id)
