@@ -136,6 +136,7 @@ class LanecastAv1(Base):
         "param_order": 5,
         "dropout": 0.0,
         "lenses": [[1, -1]],  # outside training, the focal agent is also seen so scaled; a negative factor mirrors
+        "temperature": 1.0,  # softens the probabilities that it reports; the loss does not see it
     }
     loss = {
         "loss_fn": "models.lanecast.loss:LanecastLoss",

@@ -101,6 +101,7 @@ class Lanecast(Forecaster):
             modes = {"xy": stages[-1] / views["lens"][:, None, None], "prob": logit.softmax(1), "error": error}
             if not self.training and len(self.lenses):
                 modes = _merge_looks(modes, focal, count, self.num_modes)
+            modes["prob"] = ((modes["prob"] + 1e-12).log() / self.cfg["temperature"]).softmax(1)
         rows = modes | {"logit": logit, "spread": error, "anchor": views["anchor"], "frame": views["frame"]}
         outputs = {name: values[:count] for name, values in rows.items()}
         return outputs | {"stages": [xy[:count] for xy in stages], "index": views["index"], "focal": focal}

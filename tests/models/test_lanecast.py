@@ -81,7 +81,10 @@ def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, real, tmp_
 def test_the_mirror_lens_ensembles_the_focal_agent_with_its_forecast_in_the_mirrored_scene(data_ver):
     scene = Synthetic(1, data_ver=data_ver).read("1")
     plain, lensed = (
-        Predictor(loader_for("lanecast", data_ver, f"net.lenses={lenses}").get_model(), HORIZONS[data_ver])
+        Predictor(
+            loader_for("lanecast", data_ver, f"net.lenses={lenses}", "net.temperature=1").get_model(),
+            HORIZONS[data_ver],
+        )
         for lenses in ([], [[1, -1]])
     )
     seen, reflected, ours = plain(scene), plain(mirror(scene)), lensed(scene)
