@@ -85,6 +85,7 @@ class SimplAv1(Base):
         "update_edge": True,
         "param_out": "bezier",
         "param_order": 5,
+        "init_gain": 1.0,  # of the curve's last layer, which otherwise takes thousands of steps to reach tens of metres
         "chunk_pairs": 1024,  # on a CPU; 0 takes the whole batch at once, as a GPU does
         "recompute": False,  # trade time for memory: compute the pairs again in the backward pass
     }

@@ -50,7 +50,7 @@ def _read_carefully(text: str) -> pa.Table:
     columns: dict[str, list] = {name: [] for name in COLUMNS}
     for line, row in enumerate(csv.reader(source, delimiter=delimiter, skipinitialspace=True), header_line + 1):
         limits.at_most(limits.ROWS, line, "rows")
-        if not "".join(row).strip() or row[0].startswith("#"):
+        if not "".join(row).strip() or (row[0].startswith("#") and len(row) < len(names)):  # a comment, not #N/A
             continue
         if len(row) <= max(places):
             raise UserError(f"line {line} has {len(row)} of {len(names)} fields: is the file truncated?")

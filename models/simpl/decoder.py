@@ -41,6 +41,8 @@ class Decoder(nn.Module):
         self.multihead_proj = blocks(width, width * self.modes // 2, width * self.modes)
         self.cls = blocks(width, width, width, head=1)
         self.reg = blocks(width, width, width, head=2 * points.shape[1])
+        with torch.no_grad():
+            self.reg[-1].get_parameter("weight").mul_(cfg.get("init_gain", 1.0))
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         modes = self.multihead_proj(x).unflatten(1, (self.modes, -1))
