@@ -1,22 +1,91 @@
 """Files as each format's first release wrote them, from synthetic scenes. They are never regenerated."""
 
+import json
+import shutil
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 import train
+from data.store import Store
+from models.lanecast.portable import onnx_inputs
 from tests.support import evaluate, read_json
+from utils.predictions import PredictionFile
 
 V1 = Path(__file__).with_name("v1")
+AGENTS = {"av1": "focal", "av2": "scored"}
+TRAINED_WITH = {
+    "av1": "config.simpl_av1_cfg --set net.d_actor=8 net.d_lane=8 net.d_rpe=8 net.d_embed=8 net.n_fpn_scale=1 "
+    "net.n_scene_layer=2 net.n_scene_head=2",
+    "av2": "config.lanecast_av2_cfg --set net.d_embed=8 net.d_token=8 net.d_hidden=8 net.n_lanes=6 net.n_agents=3 "
+    "net.n_head=2 net.n_propose=1 net.n_refine=1",
+}
+
+
+def assert_holds(now, then):
+    """Every value that was written then is written now. A release may add keys."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value)
+    else:
+        assert now == pytest.approx(then, abs=1e-3)
 
 
 @pytest.mark.parametrize("source", [("--model_path", V1 / "last.tar"), ("--predictions", V1 / "predictions.parquet")])
 def test_version_1_scores_as_it_did(tmp_path, source):
-    assert evaluate(tmp_path, *source, "--features_dir", V1) == pytest.approx(read_json(V1 / "metrics.json"), abs=1e-3)
+    assert_holds(evaluate(tmp_path, *source, "--features_dir", V1), read_json(V1 / "metrics.json"))
+
+
+@pytest.mark.parametrize("data_ver", AGENTS)
+def test_version_1_gives_its_report_and_predictions_again(tmp_path, data_ver):
+    folder = V1 / data_ver
+    evaluate(tmp_path, "--model_path", folder / "last.tar", "--features_dir", folder, "--agents", AGENTS[data_ver])
+    report = read_json(folder / "report.json")
+    del report["latency_ms"]
+    assert_holds(read_json(tmp_path / "report.json"), report)
+    now, then = (PredictionFile(place / "predictions.parquet").forecast("2") for place in (tmp_path, folder))
+    assert now.track_ids == then.track_ids
+    np.testing.assert_allclose(now.xy, then.xy, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("data_ver", "file", "prefixes"),
+    [
+        ("av1", "predictions.parquet", ""),
+        ("av1", "submission.h5", ""),
+        ("av2", "predictions.parquet", ""),
+        ("av2", "submission.parquet", ("world_", "actor_")),
+    ],
+)
+def test_version_1_files_score_as_they_did(tmp_path, data_ver, file, prefixes):
+    folder = V1 / data_ver
+    now = evaluate(tmp_path, "--predictions", folder / file, "--features_dir", folder, "--agents", AGENTS[data_ver])
+    then = read_json(folder / "metrics.json")
+    assert_holds(now, {name: value for name, value in then.items() if name.startswith(prefixes)})
 
 
 def test_version_1_resumes(tmp_path):
     flags = ["--resume", "--model_path", V1 / "last.tar", "--features_dir", V1, "--output_dir", tmp_path]
     train.main([*map(str, flags), "--train_epochs", "2", "--device", "cpu"])
     assert [row["epoch"] for row in torch.load(tmp_path / "last.tar")["history"]] == [1, 2]
+
+
+@pytest.mark.parametrize("data_ver", AGENTS)
+def test_version_1_resumes_under_its_configs_name_and_trains_as_it_did(tmp_path, data_ver):
+    folder = V1 / data_ver
+    shutil.copy(folder / "last.tar", tmp_path)
+    places = ["--features_dir", str(folder), "--output_dir", str(tmp_path)]
+    train.main([*f"--resume --train_epochs 2 --device cpu --adv_cfg_path {TRAINED_WITH[data_ver]}".split(), *places])
+    now, then = (path.read_text().splitlines() for path in (tmp_path / "metrics.jsonl", folder / "resumed.jsonl"))
+    assert len(now) == 2
+    assert_holds(json.loads(now[1]), json.loads(then[1]))
+
+
+def test_a_version_1_onnx_model_takes_todays_inputs():
+    scene = Store(V1 / "av2" / "val")[0]
+    xy, _, _ = onnxruntime.InferenceSession(V1 / "av2" / "model.onnx").run(None, onnx_inputs(scene))
+    then = PredictionFile(V1 / "av2" / "predictions.parquet").forecast(scene.id)
+    np.testing.assert_allclose(xy[0] + scene.origin, then.xy[0], rtol=0, atol=1e-3)
