@@ -16,22 +16,22 @@ import numpy as np
 from tqdm import tqdm
 
 from data.collate import collate
-from data.split import Split
 from data.store import Store
+from data.vocabulary import Role
+from evaluation.metrics.displacement import MISS_M
+from evaluation.predictions import PredictionFile, write_predictions
+from evaluation.report import build_report, format_report, table, write_report
+from evaluation.scores import Scores
+from evaluation.split import Split
+from evaluation.submission import write_submission
+from evaluation.worlds import are_worlds
 from loader import Loader
 from loader.batches import Batches, seed_everything, share_cores
 from loader.forecasts import MAIN, Item, Models, from_file, from_files, load_network
-from loader.validate import validate
+from training.validate import validate
 from utils.distributed import World, join
 from utils.errors import UserError, run_script, some
 from utils.files import new_folder, write_json
-from utils.metrics import MISS_M
-from utils.predictions import PredictionFile, write_predictions
-from utils.report import build_report, format_report, table, write_report
-from utils.scores import Scores
-from utils.submission import write_submission
-from utils.vocabulary import Role
-from utils.worlds import are_worlds
 
 SCORE_FILES = ("metrics.json", "report.json", "scenes.csv")
 

@@ -15,12 +15,12 @@ import torch
 
 from data.scene import Scene
 from data.synthetic.source import Synthetic
+from data.vocabulary import HORIZONS
 from loader import Predictor
 from models.lanecast.network import Lanecast
 from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs
 from utils.errors import UserError, run_script
 from utils.files import atomic
-from utils.vocabulary import HORIZONS
 
 VERSION = 1
 TOLERANCE_M = 1e-3

@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGES = ("config", "data", "loader", "models", "utils")
+PACKAGES = ("config", "data", "evaluation", "loader", "models", "training", "utils")
 SCRIPTS = ("demo", "eval", "export", "preprocess", "train", "visualize")
 _IMPORT = re.compile(rf"^(\s*from )((?:{'|'.join(PACKAGES)})[. ])", re.MULTILINE)
 _GENERATED = {
@@ -15,7 +15,7 @@ _GENERATED = {
 
 from importlib import import_module
 
-_HOMES = {"Loader": "loader", "Predictor": "loader", "Scene": "data.scene", "Forecast": "utils.forecast"}
+_HOMES = {"Loader": "loader", "Predictor": "loader", "Scene": "data.scene", "Forecast": "evaluation.forecast"}
 
 
 def __getattr__(name: str) -> object:

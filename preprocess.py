@@ -10,8 +10,8 @@ from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import replace
 
-from data.sources import Source, find_splits
-from data.store_writer import write_store
+from data.readers.sources import Source, find_splits
+from data.store.writer import write_store
 from data.synthetic.source import Synthetic, synthetic_splits
 from utils.errors import UserError, run_script
 from utils.runtime import usable_cores

@@ -17,11 +17,11 @@ from tqdm import tqdm
 from loader import Loader
 from loader.batches import Batches, seed_everything, share_cores
 from loader.construct import without_storage
-from loader.monitor import Monitor
-from loader.run import Run
 from loader.sampler import Sampler
-from loader.step import Step
-from loader.validate import sample_figures, validate
+from training.monitor import Monitor
+from training.run import Run
+from training.step import Step
+from training.validate import sample_figures, validate
 from utils.distributed import StopRequest, World, join
 from utils.errors import UserError, nearest, run_script
 

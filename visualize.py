@@ -14,14 +14,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
 from data.scene import Scene
-from data.split import Split
 from data.store import Store
+from data.vocabulary import HORIZONS, STEP_S
+from evaluation.plot import Panel, draw
+from evaluation.predictions import PredictionFile
+from evaluation.scores import Scores
+from evaluation.split import Split
 from utils.errors import UserError, run_script
 from utils.files import atomic, file_name
-from utils.plot import Panel, draw
-from utils.predictions import PredictionFile
-from utils.scores import Scores
-from utils.vocabulary import HORIZONS, STEP_S
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 GIF_FRAMES = 25

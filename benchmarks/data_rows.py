@@ -11,7 +11,7 @@ import pandas as pd
 from benchmarks.scenes import Corpus
 from benchmarks.timing import Timer, show
 from data.dataset import SceneDataset
-from data.store_writer import write_store
+from data.store.writer import write_store
 
 SIMPL_KB = {"av1": 56, "av2": 165}  # a real scene, in its authors' format
 

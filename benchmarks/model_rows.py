@@ -12,13 +12,13 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.operators import count_operators
 from benchmarks.scenes import Corpus, crowded
 from benchmarks.timing import Timer, seconds, show
+from data.batch import Batch
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
 from loader import Loader
 from loader.batches import Batches
 from loader.sampler import Progress, Sampler, Share
-from loader.step import Step, autocast
-from utils.batch import Batch
+from training.step import Step, autocast
 from utils.distributed import World
 from utils.tensors import to_device
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from data.batch import Batch
 from loader import Loader
 from loader.sampler import Share
-from loader.step import Step
-from utils.batch import Batch
+from training.step import Step
 from utils.distributed import World
 from utils.tensors import to_device
 

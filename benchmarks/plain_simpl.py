@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from data.batch import first_rows
 from models.base import Tensors
 from models.simpl.features import Tokens, relative_poses
 from models.simpl.network import Simpl
-from utils.batch import first_rows
 from utils.geometry import frame_of
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from data.readers.sources import RawSplit, find_splits
 from data.scene import Lanes, Scene
-from data.sources import RawSplit, find_splits
 from data.store import Store
-from data.store_writer import write_store
+from data.store.writer import write_store
 from data.synthetic.raw import write_raw
 from data.synthetic.source import Synthetic
 

@@ -1,1 +1,3 @@
-"""Scenes: their record, their readers, and the feature store."""
+"""Data sets, scenes and batches: their records, their readers, and the feature store."""
+
+from utils import moved  # noqa: F401 - importing `utils` lets this folder's old module names be found

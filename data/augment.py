@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from data.scene import Scene
-from utils.vocabulary import OTHER_SIDE
+from data.vocabulary import OTHER_SIDE
 
 
 def _flip(xy: np.ndarray) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data.batch import Batch, Paths
 from data.scene import Scene
-from utils.batch import Batch, Paths
-from utils.vocabulary import Role
+from data.vocabulary import Role
 
 
 class Sample(NamedTuple):

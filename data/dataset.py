@@ -9,8 +9,8 @@ from data.augment import mirror, shift_time, warp
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
 from data.store import Store
+from data.vocabulary import HORIZONS, STEP_S
 from utils.errors import UserError
-from utils.vocabulary import HORIZONS, STEP_S
 
 _RESTING_M_S = 1.0
 

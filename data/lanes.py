@@ -6,8 +6,8 @@ import numpy as np
 
 from data import limits
 from data.scene import Lanes
+from data.vocabulary import PIECE_POINTS, Flag
 from utils.errors import UserError
-from utils.vocabulary import PIECE_POINTS, Flag
 
 PIECE_LENGTH_M = {"av1": 10.0, "av2": 15.0}
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from data.vocabulary import AGENT_CHOICES, HORIZONS, PIECE_POINTS, Flag, Role
 from utils.errors import UserError, nearest
-from utils.vocabulary import AGENT_CHOICES, HORIZONS, PIECE_POINTS, Flag, Role
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -90,21 +90,21 @@ class Scene:
     @staticmethod
     def from_path(path: str | Path, map_dir: str | Path | None = None) -> Scene:
         """Read an Argoverse 1 CSV file, or an Argoverse 2 scenario's folder or Parquet file."""
-        from data.sources import read_path
+        from data.readers.sources import read_path
 
         return read_path(Path(path), map_dir)
 
     @staticmethod
     def from_av2(scenario: Any, static_map: Any = None) -> Scene:
         """Convert the official API's `ArgoverseScenario` and `ArgoverseStaticMap`."""
-        from data.convert import from_av2
+        from data.readers.convert import from_av2
 
         return from_av2(scenario, static_map)
 
     @staticmethod
     def from_dataframe(tracks: pd.DataFrame, lanes: Any = (), **options: Any) -> Scene:
         """Convert your own tracks and centrelines; `data.convert.from_dataframe` lists the options."""
-        from data.convert import from_dataframe
+        from data.readers.convert import from_dataframe
 
         return from_dataframe(tracks, lanes, **options)
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from data import limits
 from data.scene import Tracks
+from data.vocabulary import STEP_S, Horizon, Role
 from utils.errors import UserError, some
-from utils.vocabulary import STEP_S, Horizon, Role
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From a config to the parts of an experiment, and the machinery that runs them."""
+"""From a config to the parts of an experiment, and from those to batches and forecasts."""
 
 from loader.loader import Loader
 from loader.predictor import Predictor

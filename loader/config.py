@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from loader.resolve import ROOT, find_module, load_file, resolve_class
 from utils.checkpoint import Checkpoint, plain
 from utils.errors import UserError, nearest
 from utils.optimizer import OPTIONAL_KEYS
+from utils.resolve import ROOT, find_module, load_file, resolve_class
 
 CLASS_KEYS = {"dataset": "dataset", "net": "network", "loss": "loss_fn", "eval": "evaluator"}
 SECTIONS = ("dataset", "net", "loss", "opt", "eval")

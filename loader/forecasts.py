@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 
-from data.split import Split
+from data.batch import Batch
+from evaluation.attack import Attack
+from evaluation.ensemble import ensemble
+from evaluation.forecast import Forecast
+from evaluation.predictions import PredictionFile
+from evaluation.split import Split
+from evaluation.truth import Truth
 from loader.batches import Batches
 from loader.loader import Loader, count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
 from loader.pipeline import Pipeline, Rows, require_finite, split_scenes
-from models.attack import Attack
-from utils.batch import Batch
 from utils.distributed import World
-from utils.ensemble import ensemble
 from utils.errors import UserError
-from utils.forecast import Forecast
 from utils.gather import dict_gather_v1
-from utils.predictions import PredictionFile
 from utils.tensors import to_device
-from utils.truth import Truth
 
 MAIN = ""  # the label of the forecasts under test, among those that they are compared with
 Item = tuple[Truth, dict[str, Forecast]]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from utils.batch import Batch
+from data.batch import Batch
 from utils.gather import Device, DictGatherDataParallel
 from utils.tensors import to_device
 

@@ -1,18 +1,23 @@
 """A network as one call: a raw batch in, forecasts in the city frame out."""
 
 import itertools
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from loader.step import autocast
-from utils.batch import Batch
+from data.batch import Batch
+from evaluation.forecast import Forecast
 from utils.errors import UserError
-from utils.forecast import Forecast
 from utils.tensors import to_device, to_ndarray
 
 Rows = dict[str, Any]  # one row a predicted agent, so that parts of a batch merge by concatenation
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
 
 
 class Pipeline(nn.Module):

@@ -9,12 +9,12 @@ import torch
 
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
+from data.vocabulary import HORIZONS, Horizon
+from evaluation.forecast import Forecast
 from loader.loader import Loader
 from loader.pipeline import Pipeline, require_finite, split_scenes
 from utils.distributed import choose_device
 from utils.errors import UserError
-from utils.forecast import Forecast
-from utils.vocabulary import HORIZONS, Horizon
 
 
 class Predictor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from utils.batch import Batch
+from data.batch import Batch
 from utils.tensors import to_device
 
 Tensors = dict[str, Tensor]

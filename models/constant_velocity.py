@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from data.batch import Batch, first_rows
 from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
-from utils.batch import Batch, first_rows
 from utils.geometry import at_step, last_seen, length
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 import train
-from data.sources import find_splits
-from data.store_writer import write_store
+from data.readers.sources import find_splits
+from data.store.writer import write_store
 from data.synthetic.raw import write_raw
 from data.synthetic.source import synthetic_splits
 from tests.support import ROOT, TINY

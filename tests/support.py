@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import eval as eval_script
-from data import record
 from data.collate import Sample, collate
 from data.scene import select_agents
+from data.store import record
+from data.vocabulary import HORIZONS
 from loader import Loader, Predictor
-from utils.vocabulary import HORIZONS
 
 ROOT = Path(__file__).resolve().parents[1]
 USER = ROOT / "tests" / "user"

@@ -1,1 +1,5 @@
-"""Small parts with one job each. Nothing here imports the rest of the project."""
+"""Small parts that know nothing about traffic. Nothing here imports the rest of the project."""
+
+from utils.moved import find_moved_modules
+
+find_moved_modules()

@@ -9,12 +9,12 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 
-from data.av1_map import map_name
-from data.av2 import VALUES
+from data.readers.av1_map import map_name
+from data.readers.av2 import VALUES
 from data.synthetic.roads import LANE_WIDTH_M, Roads
 from data.synthetic.source import Synthetic
 from data.tracks import Rows
-from utils.vocabulary import HORIZONS, STEP_S, Kind, Role
+from data.vocabulary import HORIZONS, STEP_S, Kind, Role
 
 _CLOCK_S = 315_970_000.0
 

@@ -9,7 +9,7 @@ from data.scene import Lanes, Scene
 from data.synthetic.roads import Roads, as_xy, build_roads
 from data.synthetic.traffic import Traffic, simulate
 from data.tracks import Rows, build_tracks, with_core
-from utils.vocabulary import HORIZONS, Flag, Kind, Role
+from data.vocabulary import HORIZONS, Flag, Kind, Role
 
 SPLITS = ("train", "val", "test")
 _GRID_M, _GRID_SIDE = 600, 32  # junctions lie apart, so that many can share one city's map

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from data.synthetic.roads import Roads
-from utils.vocabulary import STEP_S, Horizon, Kind, Role
+from data.vocabulary import STEP_S, Horizon, Kind, Role
 
 _WARM_UP_STEPS = 10
 _ACCELERATION, _BRAKING = 1.8, 2.5  # m/s²

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from data.vocabulary import STEP_S
 from models.base import Tensors
 from models.lanecast.views import RANGE_M, SPEED_M_S
 from models.layers import mlp
-from utils.vocabulary import STEP_S
 
 _PROBES = 3
 _ALIGNMENT_M2 = 12.0  # what a lane's direction is worth, against its squared distance

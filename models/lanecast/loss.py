@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from data.batch import Batch
 from models.base import MeanLoss, Terms, local_truth
-from utils.batch import Batch
 from utils.geometry import at_step, last_seen, length
 
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from data.batch import Batch, Paths, first_rows
+from evaluation.ensemble import cluster
 from models.base import Forecaster, Tensors
 from models.lanecast.layers import Reader, Refiner
 from models.lanecast.views import LANE_CHANNELS, NEIGHBOUR_CHANNELS, Lanes, build_views, own_channels
 from models.layers import mlp
-from utils.batch import Batch, Paths, first_rows
-from utils.ensemble import cluster
 from utils.geometry import bernstein
 
 _ERROR_ORDER = 2

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from data.batch import Paths
 from models.lanecast.network import Lanecast
-from utils.batch import Paths
 
 OUTPUTS = ("forecast_xy", "probability", "error_m")
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from data.batch import Paths, from_host
+from data.vocabulary import OTHER_SIDE, STEP_S, Flag, Kind
 from models.base import Tensors
 from models.lanecast.select import LanesAround, cheapest, corridor_cost
-from utils.batch import Paths, from_host
 from utils.geometry import at_step, direction, frame_of, last_seen, length, unit
-from utils.vocabulary import OTHER_SIDE, STEP_S, Flag, Kind
 
 Lanes = tuple[Tensor, Tensor, Tensor]  # a batch's lane_xy, lane_flags and lane_valid
 RANGE_M, SPEED_M_S = 10.0, 5.0  # the units in which lengths and speeds enter the network

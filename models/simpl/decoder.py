@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from data.vocabulary import STEP_S
 from models.layers import blocks
 from utils.errors import UserError, nearest
 from utils.geometry import bernstein
-from utils.vocabulary import STEP_S
 
 
 def curve_bases(param_out: str, order: int, steps: int) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from utils.batch import Batch, from_host
+from data.batch import Batch, from_host
+from data.vocabulary import Flag, Kind
 from utils.geometry import direction, frame_of, length, unit
-from utils.vocabulary import Flag, Kind
 
 AV1_AGENT_CHANNELS = 3
 _LANE_FLAGS = {  # by the number of lane channels

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from data.batch import from_host
 from models.layers import blocks
 from models.simpl.features import Tokens, relative_poses
-from utils.batch import from_host
 
 
 class FusionLayer(nn.Module):

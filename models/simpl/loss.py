@@ -3,10 +3,10 @@
 import torch
 from torch.nn import functional as F
 
+from data.batch import Batch
+from data.vocabulary import Kind
 from models.base import MeanLoss, Tensors, Terms, local_truth
-from utils.batch import Batch
 from utils.geometry import at_step, direction, last_seen, length
-from utils.vocabulary import Kind
 
 
 class SimplLoss(MeanLoss):

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
+from data.batch import Batch, first_rows
 from models.base import Forecaster, Tensors
 from models.simpl.decoder import Decoder
 from models.simpl.encoders import AgentEncoder, LaneEncoder
 from models.simpl.features import Tokens, build_tokens
 from models.simpl.fusion import Fusion
-from utils.batch import Batch, first_rows
 from utils.geometry import frame_of
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data import limits
-from data.av1_map import map_name, read_city
+from data.readers.av1_map import map_name, read_city
 from data.scene import Scene
 from data.synthetic.source import Synthetic
 from tests.support import assert_same_scene

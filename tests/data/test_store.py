@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 
 from data.augment import mirror, shift_time, warp
 from data.dataset import SceneDataset
-from data.sources import find_splits
+from data.readers.sources import find_splits
 from data.store import Store
-from data.store_writer import write_store
+from data.store.writer import write_store
 from data.synthetic.source import Synthetic
+from data.vocabulary import Flag
 from tests.support import assert_same_scene
 from utils.errors import UserError
-from utils.vocabulary import Flag
 
 
 @given(st.integers(1, 5), st.integers(1, 4), st.sampled_from(["av1", "av2"]), st.integers(0, 99))

@@ -11,9 +11,9 @@ import torch
 
 import train
 from data.store import Store
+from evaluation.predictions import PredictionFile
 from models.lanecast.portable import onnx_inputs
 from tests.support import evaluate, read_json
-from utils.predictions import PredictionFile
 
 V1 = Path(__file__).with_name("v1")
 AGENTS = {"av1": "focal", "av2": "scored"}

@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from data.synthetic.source import Synthetic
+from evaluation.attack import Attack
 from loader import parallel
 from loader.construct import _LEGACY_TENSOR_CONSTRUCTOR, ConstructorManager, without_storage
 from loader.pipeline import Pipeline
 from loader.prefetch import CudaFetcher
-from models.attack import Attack
 from tests.support import batch_of, loader_for, needs_cuda
 
 

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evaluation.evaluator import TrajPredictionEvaluator
 from loader import Loader
 from loader.config import Config
-from loader.resolve import resolve_class
 from loader.sampler import Progress, Sampler
 from tests.support import ROOT
-from utils.evaluator import TrajPredictionEvaluator
+from utils.resolve import resolve_class
 
 
 def test_four_arguments_build_everything(features, capsys):

@@ -12,15 +12,15 @@ from benchmarks.scenes import crowded
 from data.augment import mirror
 from data.store import Store
 from data.synthetic.source import Synthetic
+from data.vocabulary import HORIZONS
+from evaluation.attack import ACCELERATION_M_S2, Attack
+from evaluation.ensemble import ensemble
 from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.pipeline import Pipeline
-from models.attack import ACCELERATION_M_S2, Attack
 from models.lanecast.portable import onnx_inputs
 from tests.support import batch_of, loader_for
-from utils.ensemble import ensemble
 from utils.errors import UserError
-from utils.vocabulary import HORIZONS
 
 
 def test_arithmetic_grows_in_proportion_to_the_scene():

@@ -7,9 +7,9 @@ import torch
 from benchmarks.plain_simpl import PlainSimpl
 from data.store import Store
 from data.synthetic.source import Synthetic
+from evaluation.predictions import PredictionFile
 from loader import Loader
 from tests.support import batch_of, evaluate, loader_for, needs_cuda, read_json
-from utils.predictions import PredictionFile
 from utils.tensors import to_device
 
 

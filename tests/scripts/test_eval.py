@@ -11,15 +11,15 @@ from av2.datasets.motion_forecasting.eval.submission import ChallengeSubmission
 from PIL import Image
 
 import visualize
-from data.split import truth_of
 from data.store import Store
-from data.store_writer import write_store
+from data.store.writer import write_store
 from data.synthetic.source import Synthetic
+from evaluation.forecast import Forecast
+from evaluation.predictions import write_predictions
+from evaluation.split import truth_of
+from evaluation.submission import write_submission
 from tests.support import evaluate, finish, read_json, start
 from utils.errors import UserError
-from utils.forecast import Forecast
-from utils.predictions import write_predictions
-from utils.submission import write_submission
 
 SUFFIX = {"av1": "h5", "av2": "parquet"}
 

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from av2.datasets.motion_forecasting.eval import metrics as official
 
-from data.split import truth_of
 from data.store import Store
-from utils.ensemble import ensemble
+from evaluation.ensemble import ensemble
+from evaluation.forecast import Forecast
+from evaluation.metrics.displacement import agent_metrics
+from evaluation.report import bootstrap
+from evaluation.split import truth_of
+from evaluation.submission import write_submission
+from evaluation.truth import leaves_area, manoeuvre
+from evaluation.worlds import form_worlds
 from utils.errors import UserError
-from utils.forecast import Forecast
-from utils.metrics import agent_metrics
-from utils.report import bootstrap
-from utils.submission import write_submission
-from utils.truth import leaves_area, manoeuvre
-from utils.worlds import form_worlds
 
 
 def score(xy, prob, truth, **options):

@@ -1,7 +1,7 @@
 """One optimiser step, with the same gradient however its scenes are split over ranks and micro-batches."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,16 +9,11 @@ from torch import Tensor
 
 from loader.batches import seed_everything
 from loader.loader import unwrap
+from loader.pipeline import autocast
 from loader.sampler import Share
 from models.base import MeanLoss
 from utils.distributed import World
 from utils.optimizer import Optimizer, WeightAverage
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
 
 
 def offers_terms(loss_fn: Any) -> bool:

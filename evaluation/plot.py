@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from utils.forecast import Forecast
-from utils.metrics import errors_m
-from utils.vocabulary import STEP_S, Kind, Role
+from data.vocabulary import STEP_S, Kind, Role
+from evaluation.forecast import Forecast
+from evaluation.metrics.displacement import errors_m
 
 if TYPE_CHECKING:
     from data.scene import Scene

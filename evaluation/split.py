@@ -6,10 +6,10 @@ import numpy as np
 
 from data.scene import Scene, select_agents
 from data.store import Store
+from data.vocabulary import HORIZONS, Kind, Role
+from evaluation.path_table import PathTable
+from evaluation.truth import Truth
 from utils.errors import UserError, some
-from utils.path_table import PathTable
-from utils.truth import Truth
-from utils.vocabulary import HORIZONS, Kind, Role
 
 
 def truth_of(scene: Scene, agents: str) -> Truth:

@@ -12,7 +12,7 @@ from data.scene import select_agents
 from data.store import Store
 from loader.batches import Batches
 from loader.pipeline import Pipeline, split_scenes
-from loader.step import autocast, offers_terms
+from training.step import autocast, offers_terms
 from utils.distributed import World
 
 _FIGURES = 3
@@ -68,7 +68,7 @@ def validate(
 @torch.no_grad()
 def sample_figures(net: Any, dataset: Any, device: torch.device) -> dict[str, Any]:
     """A few scenes with their forecasts, if the data set and the network are of a kind that can be drawn."""
-    from utils.plot import draw  # Matplotlib is slow to load, and only rank 0 draws
+    from evaluation.plot import draw  # Matplotlib is slow to load, and only rank 0 draws
 
     store = getattr(dataset, "store", None)
     if not isinstance(store, Store) or dataset.collate_fn is not collate:

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from data import av2
-from data.av2_map import Archive, Area, Crossing, Point, Segment
 from data.lanes import scene_lanes
-from data.reading import require_columns
+from data.readers import av2
+from data.readers.av2_map import Archive, Area, Crossing, Point, Segment
+from data.readers.reading import require_columns
 from data.scene import Scene
 from data.tracks import Rows, build_tracks, with_core, with_estimated_motion
+from data.vocabulary import HORIZONS, Flag, Kind, Role
 from utils.errors import UserError, nearest
-from utils.vocabulary import HORIZONS, Flag, Kind, Role
 
 _MOTION = ["heading", "velocity_x", "velocity_y"]
 

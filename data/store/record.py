@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from data.scene import Lanes, Scene, Tracks
-from utils.vocabulary import HORIZONS, PIECE_POINTS, Flag
+from data.vocabulary import HORIZONS, PIECE_POINTS, Flag
 
 TEXTS = {"id": pa.string(), "city": pa.string(), "track_ids": pa.list_(pa.string())}
 ARRAYS: dict[str, Any] = {

@@ -24,9 +24,8 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from data import record
-from data.sources import Reader, Source
-from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION
+from data.readers.sources import Reader, Source
+from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, record
 from utils.errors import UserError, some
 from utils.files import atomic, write_json
 

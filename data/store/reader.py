@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data import record
 from data.scene import Lanes, Scene
+from data.store import record
 from utils.errors import UserError, nearest
 
 FORMAT = "lanecast-features"

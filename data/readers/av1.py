@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from data import limits
-from data.av1_csv import read_table
-from data.av1_map import CITY_CODES, CORE_RANGE_M, CityMap
-from data.reading import blame, labels, numbers
+from data.readers.av1_csv import read_table
+from data.readers.av1_map import CITY_CODES, CORE_RANGE_M, CityMap
+from data.readers.reading import blame, labels, numbers
 from data.scene import Scene
 from data.tracks import Rows, build_tracks, with_core
+from data.vocabulary import HORIZONS, Kind, Role
 from utils.errors import UserError, some
-from utils.vocabulary import HORIZONS, Kind, Role
 
 HORIZON = HORIZONS["av1"]
 

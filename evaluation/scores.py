@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from utils.forecast import Forecast
-from utils.metrics import MISS_M, MODES, agent_metrics, metric_names, most_probable
-from utils.truth import MANOEUVRES, Truth, leaves_area, manoeuvre
-from utils.vocabulary import Role
-from utils.worlds import form_worlds, world_metrics
+from data.vocabulary import Role
+from evaluation.forecast import Forecast
+from evaluation.metrics.displacement import MISS_M, MODES, agent_metrics, metric_names, most_probable
+from evaluation.truth import MANOEUVRES, Truth, leaves_area, manoeuvre
+from evaluation.worlds import form_worlds, world_metrics
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from data import limits
 from data.lanes import Polylines, cut_lanes, known_links
-from data.reading import blame
+from data.readers.reading import blame
 from data.scene import Lanes
+from data.vocabulary import Flag
 from utils.errors import UserError
-from utils.vocabulary import Flag
 
 CITY_CODES = {"MIA": "MIA_10316", "PIT": "PIT_10314"}
 CORE_RANGE_M = 80.0

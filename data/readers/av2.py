@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data import limits
-from data.av2_map import Archive, build_lanes, build_polygons, read_archive
-from data.reading import blame, labels, numbers, require_columns
+from data.readers.av2_map import Archive, build_lanes, build_polygons, read_archive
+from data.readers.reading import blame, labels, numbers, require_columns
 from data.scene import Scene, Tracks
 from data.tracks import Rows, build_tracks, with_core
+from data.vocabulary import HORIZONS, Kind, Role
 from utils.errors import UserError
-from utils.vocabulary import HORIZONS, Kind, Role
 
 HORIZON = HORIZONS["av2"]
 VALUES = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from data.vocabulary import Kind, Role
+from evaluation.scores import Scores, Totals
+from evaluation.truth import MANOEUVRES
 from utils.files import atomic, write_json
-from utils.scores import Scores, Totals
-from utils.truth import MANOEUVRES
-from utils.vocabulary import Kind, Role
 
 VERSION = 1
 RESAMPLES = 1000

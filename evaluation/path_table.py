@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from data.vocabulary import HORIZONS
+from evaluation.forecast import FOCAL
 from utils.errors import UserError, some
-from utils.forecast import FOCAL
-from utils.vocabulary import HORIZONS
 
 VERSION_KEY, VERSION = b"lanecast_predictions_version", 1
 H5_NAME = "argoverse_forecasting"

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from data import limits
-from data.reading import decode, require_columns
+from data.readers.reading import decode, require_columns
 from utils.errors import UserError
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())

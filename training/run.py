@@ -16,13 +16,13 @@ from filelock import FileLock, Timeout
 
 from loader.config import Config
 from loader.loader import Loader
-from loader.resolve import ROOT
 from loader.sampler import Progress
+from training.logger import Logger
 from utils.checkpoint import Checkpoint, load_checkpoint, plain, save_checkpoint
 from utils.distributed import World
 from utils.errors import UserError
 from utils.files import atomic, new_folder, write_json
-from utils.logger import Logger
+from utils.resolve import ROOT
 
 _RUN_FILES = ("last.tar", "best.tar", "metrics.jsonl", "config.json")
 _LOCK_WAIT_S = 15  # long enough for a stopped job to write its last checkpoint

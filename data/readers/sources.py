@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Protocol
 
 from data import limits
-from data.av1 import read_sequence
-from data.av1_map import CITY_CODES, CityMap, map_name, read_city
-from data.av2 import read_scenario
+from data.readers.av1 import read_sequence
+from data.readers.av1_map import CITY_CODES, CityMap, map_name, read_city
+from data.readers.av2 import read_scenario
 from data.scene import Lanes, Scene
 from utils.errors import UserError
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from utils.batch import Batch
+from data.batch import Batch
+from data.vocabulary import STEP_S
 from utils.errors import UserError
 from utils.gather import dict_gather_v1
 from utils.geometry import at_step, bernstein, last_seen, length, unit
-from utils.vocabulary import STEP_S
 
 ACCELERATION_M_S2 = 3.0  # the most that a disturbance may add
 _ORDER = 3

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from loader.step import Outcome
+from training.logger import Logger
+from training.step import Outcome
 from utils.distributed import World
 from utils.errors import UserError, some
-from utils.logger import Logger
 from utils.runtime import peak_memory_mb
 from utils.tensors import build_log_buffer
 

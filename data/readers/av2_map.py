@@ -8,10 +8,10 @@ import numpy as np
 
 from data import limits
 from data.lanes import Polylines, known_links, scene_lanes
-from data.reading import blame, decode
+from data.readers.reading import blame, decode
 from data.scene import Lanes
+from data.vocabulary import Flag
 from utils.errors import UserError
-from utils.vocabulary import Flag
 
 _CENTRELINE_POINTS = 10
 _LANE_TYPES = {"VEHICLE": Flag.VEHICLE_LANE, "BIKE": Flag.BIKE_LANE, "BUS": Flag.BUS_LANE}

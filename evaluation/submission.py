@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from data.vocabulary import HORIZONS
+from evaluation.forecast import Forecast
+from evaluation.metrics.displacement import MODES
+from evaluation.path_table import H5_NAME, VERSION, VERSION_KEY
+from evaluation.predictions import PredictionFile, Writer, write_parquet
+from evaluation.worlds import form_worlds
 from utils.errors import UserError, some
 from utils.files import atomic
-from utils.forecast import Forecast
-from utils.metrics import MODES
-from utils.path_table import H5_NAME, VERSION, VERSION_KEY
-from utils.predictions import PredictionFile, Writer, write_parquet
-from utils.vocabulary import HORIZONS
-from utils.worlds import form_worlds
 
 _SUFFIXES = {"av1": (".h5", ".hdf5"), "av2": (".parquet",)}
 _TIE_BREAK = 1e-10

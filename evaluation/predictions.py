@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from evaluation.forecast import FOCAL, Forecast
+from evaluation.path_table import ID_COLUMNS, VERSION, VERSION_KEY, PathTable
 from utils.errors import UserError
 from utils.files import atomic
-from utils.forecast import FOCAL, Forecast
-from utils.path_table import ID_COLUMNS, VERSION, VERSION_KEY, PathTable
 
 COLUMNS = ("predicted_trajectory_x", "predicted_trajectory_y", "probability")
 Writer = Callable[[Forecast], None]

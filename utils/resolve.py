@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 
 from utils.errors import UserError, nearest
+from utils.moved import PREFIX
 
 ROOT = Path(__file__).resolve().parents[1]
-PREFIX = __name__.removesuffix("loader.resolve")  # "lanecast." once installed
 
 
 def load_file(path: Path) -> ModuleType:

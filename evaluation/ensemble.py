@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from utils.forecast import Forecast
-from utils.metrics import MODES
+from evaluation.forecast import Forecast
+from evaluation.metrics.displacement import MODES
 
 
 def ensemble(members: Sequence[Forecast], modes: int = MODES) -> Forecast:

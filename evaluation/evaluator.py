@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from utils.batch import Batch
-from utils.metrics import MISS_M, MODES, agent_metrics, metric_names
+from data.batch import Batch
+from evaluation.metrics.displacement import MISS_M, MODES, agent_metrics, metric_names
 from utils.tensors import to_ndarray
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from utils.metrics import MISS_M, MODES, errors_m, most_probable
+from evaluation.metrics.displacement import MISS_M, MODES, errors_m, most_probable
 
 COLLISION_M = 1.0
 _BEAM = 256

@@ -1,0 +1,1 @@
+"""From the files of each data set, or from objects in memory, to scenes."""

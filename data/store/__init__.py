@@ -1,0 +1,5 @@
+"""The feature store: each split's scenes, in a few large files."""
+
+from data.store.reader import FORMAT, MANIFEST, UNFINISHED, VERSION, Store, map_table
+
+__all__ = ["FORMAT", "MANIFEST", "UNFINISHED", "VERSION", "Store", "map_table"]

@@ -1,0 +1,1 @@
+"""One file a family of metrics. `base.py` says what a metric is."""
