@@ -7,6 +7,7 @@ if __name__ == "__main__":
 
 import logging
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +16,6 @@ import torch
 
 from data.scene import Scene
 from data.synthetic.source import Synthetic
-from data.vocabulary import HORIZONS
 from loader import Predictor
 from models.lanecast.network import Lanecast
 from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs
@@ -40,7 +40,8 @@ def export(net: Lanecast, example: Scene, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props.update({"lanecast_onnx_version": str(VERSION), "data_ver": example.data_ver})
+    about = {"lanecast_onnx_version": VERSION, "data_ver": example.data_ver, "step_s": example.spec.step_s}
+    program.model.metadata_props.update({key: str(value) for key, value in about.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path, external_data=False)
@@ -64,7 +65,9 @@ def main(argv: list[str] | None = None) -> None:
     predictor = Predictor.from_checkpoint(args.model_path, "cpu")
     if not isinstance(predictor.net, Lanecast):
         raise UserError(f"{args.model_path} holds a {type(predictor.net).__name__}; only Lanecast can be exported.")
-    scenes = Synthetic(2, data_ver=next(name for name, steps in HORIZONS.items() if steps == predictor.horizon))
+    uses_heading = predictor.net.settings.use_heading
+    assert predictor.spec is not None
+    scenes = Synthetic(2, data_ver=replace(predictor.spec, has_motion=predictor.spec.has_motion or uses_heading))
     with atomic(args.output) as scratch:
         export(predictor.net, scenes.read(scenes.items[0]), scratch)
         gap_m = disagreement_m(scratch, predictor, scenes.read(scenes.items[1]))

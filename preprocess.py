@@ -1,4 +1,4 @@
-"""Raw Argoverse files, or synthetic scenes, to a feature store."""
+"""A data set's raw files, or synthetic scenes, to a feature store."""
 
 from utils.flags import preprocess_flags
 
@@ -8,30 +8,41 @@ if __name__ == "__main__":
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import cast
 
-from data.readers.sources import Source, find_splits
+from data.readers.recognise import named_spec, reader_of, recognise
+from data.readers.source import FirstScenes, Source
+from data.spec import find_spec
 from data.store.writer import write_store
 from data.synthetic.source import Synthetic, synthetic_splits
-from utils.errors import UserError, run_script
+from utils.errors import UserError, run_script, some
 from utils.runtime import usable_cores
 
 SMALL_SCENES = 1024
 
 
 def synthetic_sources(args: Namespace) -> dict[str, Synthetic]:
-    count, data_ver = min(args.synthetic, SMALL_SCENES) if args.small else args.synthetic, args.data_ver or "av1"
+    count = min(args.synthetic, SMALL_SCENES) if args.small else args.synthetic
+    data_ver = named_spec(args.data_ver or "av1")
     if args.mode:
         return {args.mode: Synthetic(count, args.mode, data_ver, args.seed)}
     return synthetic_splits(count, data_ver, args.seed)
 
 
 def raw_sources(args: Namespace) -> Mapping[str, Source]:
-    splits = find_splits(args.data_dir, args.mode, args.map_dir)
-    for split in splits.values():
-        if args.data_ver not in (None, split.data_ver):
-            raise UserError(f"{split.folder} holds {split.data_ver} files, not {args.data_ver}. Leave out --data_ver.")
-    return {name: replace(s, items=s.items[:SMALL_SCENES]) if args.small else s for name, s in splits.items()}
+    spec = named_spec(args.data_ver) if args.data_ver else recognise(args.data_dir)
+    download = reader_of(spec)
+    if args.convention not in (None, *download.conventions):
+        choices = f"Choose from: {some(download.conventions)}." if download.conventions else "Leave it out."
+        raise UserError(f"--convention {args.convention} is not one of this data set's. {choices}")
+    sources = download(spec, args.data_dir, args.mode, args.map_dir, args.convention).sources()
+    for source in sources.values():
+        found = find_spec(source.data_ver).name
+        if args.data_ver and found != spec.name:
+            raise UserError(f"{args.data_dir} holds {found} files, not {spec.name}. Leave out --data_ver.")
+    if args.small:
+        return {name: cast(Source, FirstScenes(source, SMALL_SCENES)) for name, source in sources.items()}
+    return sources
 
 
 def write_raw_files(args: Namespace) -> None:
@@ -44,6 +55,8 @@ def write_raw_files(args: Namespace) -> None:
 
 def main(argv: list[str] | None = None) -> int:
     args = preprocess_flags().parse_args(argv)
+    if args.synthetic and args.convention:
+        raise UserError("--convention is for --data_dir, not for --synthetic.")
     if args.raw:
         write_raw_files(args)
         return 0
@@ -55,8 +68,10 @@ def main(argv: list[str] | None = None) -> int:
         written = write_store(source, folder, workers, args.skip_bad, progress=not args.no_pbar)
         for message in written.broken:
             print(f"broken: {message}", file=sys.stderr)
-        counts = f"{folder}: {written.scenes} {source.data_ver} scenes"
+        counts = f"{folder}: {written.scenes} {find_spec(source.data_ver).name} scenes"
         if written.finished:
+            for note in getattr(source, "notes", []):
+                print(f"note: {note}")
             print(counts + (f"; {len(written.broken)} broken ones skipped" if written.broken else ""))
             continue
         status = 2

@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from data.spec import Spec
+from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
 from loader import Loader
-from loader.batches import Batches, seed_everything, share_cores
+from loader.batches import Batches, seed_everything, share_cores, spec_of
 from loader.construct import without_storage
 from loader.sampler import Sampler
 from training.monitor import Monitor
 from training.run import Run
 from training.step import Step
-from training.validate import sample_figures, validate
+from training.validate import sample_figures, validate, validated_agents
 from utils.distributed import StopRequest, World, join
 from utils.errors import UserError, nearest, run_script
 
@@ -36,11 +38,13 @@ class Trainer:
         self.epochs = loader.setting("train_epoches")
         self.bars = world.is_main and not args.no_pbar
 
+        loader.check_config()
         seed_everything(args.seed)
         splits = ("train", "val") if args.train_on_val else ("train",)
         train_sets = {split: loader.get_split(split, training=True) for split in splits}
         self.train_data = Batches(list(train_sets.values()), args.seed)
-        self.val_data = Batches([loader.get_split("val", agents="scored")], args.seed)
+        spec = spec_of(train_sets["train"])
+        self.val_data = Batches([loader.get_split("val", agents=validated_agents(spec))], args.seed)
         batch_size = self.batch_size()
         self.sampler = Sampler(self.train_data.sizes(), args.seed, batch_size, args.accumulate, world.rank, world.size)
 
@@ -49,8 +53,7 @@ class Trainer:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
         self.evaluator = loader.get_evaluator()
-        if hasattr(self.evaluator, "metric_names") and not args.rank_metric.endswith("loss"):
-            self.check_rank_metric(self.evaluator.metric_names)
+        self.higher_is_better = self.plan_ranking(spec)
         self.step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), world, args.precision, args.seed)
         self.step.load_state_dict(run.saved)
         if args.compile:
@@ -60,7 +63,7 @@ class Trainer:
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
         settings |= {"train_batch_size": batch_size, "processes": world.size, "threads": torch.get_num_threads()}
         data = {split: fingerprint(s) for split, s in (train_sets | {"validation": self.val_data.datasets[0]}).items()}
-        run.open(data, settings | {"device": world.device.type})
+        run.open(data, settings | {"device": world.device.type}, spec)
         self.monitor = Monitor(run.logger, world, SKIPS_IN_A_ROW[args.precision])
 
     def batch_size(self) -> int:
@@ -115,7 +118,7 @@ class Trainer:
             summary += "; val " + ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
         run.progress = run.progress.next_epoch()
         self.step.optimizer.set_epoch(done)
-        self.save(best=metrics is not None and run.record(metrics, args.rank_metric))
+        self.save(best=metrics is not None and run.record(metrics, args.rank_metric, self.higher_is_better))
         run.logger.print(summary)
         return 0
 
@@ -138,6 +141,21 @@ class Trainer:
         self.monitor.flush(self.run.progress.step, self.step.optimizer.current_lr())
         self.run.save(self.step.state_dict(), best)
 
+    def plan_ranking(self, spec: Spec | None) -> bool:
+        """Whether a higher --rank_metric is better. A wrong name is refused now, if all the names are known yet."""
+        evaluator, name = self.evaluator, self.args.rank_metric
+        known = list(getattr(evaluator, "metric_names", ()))
+        rising = list(getattr(evaluator, "higher_is_better", ()))
+        all_known = hasattr(evaluator, "metric_names")
+        if isinstance(evaluator, TrajPredictionEvaluator):
+            scores = evaluator.new_scores(spec or evaluator.spec, validated_agents(spec))
+            known += scores.metric_names
+            rising += [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
+            all_known = not has_own_evaluate(evaluator)
+        if all_known and not name.endswith("loss"):
+            self.check_rank_metric(known)
+        return name in rising
+
     def check_rank_metric(self, known: list[str]) -> None:
         name = self.args.rank_metric
         if name not in known:
@@ -153,7 +171,7 @@ def dry_run(args: Namespace) -> None:
     if args.model_path:
         loader.set_resume(args.model_path)
     print(json.dumps(loader.config.stored(), indent=1))
-    loader.config.named_class("net")  # import it while the constructors are real
+    loader.check_config()  # which also imports the network, while the constructors are real
     try:
         with without_storage():
             loader.build_network(torch.device("meta"))

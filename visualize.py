@@ -15,7 +15,8 @@ from PIL import Image
 
 from data.scene import Scene
 from data.store import Store
-from data.vocabulary import HORIZONS, STEP_S
+from data.window import crop
+from evaluation.metrics.displacement import Displacement
 from evaluation.plot import Panel, draw
 from evaluation.predictions import PredictionFile
 from evaluation.scores import Scores
@@ -30,12 +31,14 @@ GIF_FRAMES = 25
 def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> list[str]:
     if not files or not store.labelled:
         raise UserError("--worst needs --predictions, and a split with labels.")
-    split, scores = Split(store, None, "focal", allow_partial=True), Scores(store.data_ver, joint=False)
+    split = Split(store, None, None, allow_partial=True, horizon=files[0].horizon(store.spec))
+    scores = Scores(split.spec, joint=False, metric_types=[Displacement])
     split.match(files[0])
     for note in split.notes:
         print(f"note: {note}")
     for truth in map(split.truth, split.scene_ids):
-        scores.add(truth, files[0].forecast(truth.scene_id, truth.track_ids[0]))
+        forecast = files[0].forecast(truth.scene_id, truth.track_ids[0])
+        scores.add(truth, forecast)
     return list(scores.worst(count))
 
 
@@ -50,7 +53,7 @@ def save(scene: Scene, panels: Sequence[Panel], path: Path) -> None:
             canvas = FigureCanvasAgg(draw(scene, panels, step))
             canvas.draw()
             frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-        durations_ms = [round(1e3 * STEP_S * stride)] * (len(frames) - 1) + [1500]
+        durations_ms = [round(1e3 * scene.spec.step_s * stride)] * (len(frames) - 1) + [1500]
         frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)
 
 
@@ -60,10 +63,11 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
     store = Store(args.features_dir / args.mode)
     files = [PredictionFile(path) for path in args.predictions]
+    horizon = files[0].horizon(store.spec) if files else store.spec.horizon
     titles = ["/".join(path.parts[-2:]) for path in args.predictions]
     for rank, scene_id in enumerate(worst_scenes(store, files, args.worst) if args.worst else [args.scene], 1):
-        scene, steps = store.find(scene_id), HORIZONS[store.data_ver].pred_len
-        forecasts = [file.forecast(scene_id, scene.tracks.ids[0], steps) for file in files]
+        scene = crop(store.find(scene_id), *horizon)
+        forecasts = [file.forecast(scene_id, scene.tracks.ids[0], horizon.pred_len) for file in files]
         path = args.output
         if args.worst:
             path = path.with_stem(f"{path.stem}-{rank:02d}-{file_name(scene_id)[:150]}")

@@ -13,12 +13,13 @@ from benchmarks.operators import count_operators
 from benchmarks.scenes import Corpus, crowded
 from benchmarks.timing import Timer, seconds, show
 from data.batch import Batch
-from data.collate import Sample, collate
-from data.scene import Scene, select_agents
+from data.collate import batch_of
+from data.scene import Scene
 from loader import Loader
 from loader.batches import Batches
+from loader.pipeline import run_network
 from loader.sampler import Progress, Sampler, Share
-from training.step import Step, autocast
+from training.step import Step
 from utils.distributed import World
 from utils.tensors import to_device
 
@@ -42,9 +43,7 @@ class Contestant:
     def infer(self, batches: list[Batch]) -> list[torch.Tensor]:
         forecasts = []
         for batch in batches:
-            inputs = self.net.eval().pre_process(batch)
-            with autocast(self.loader.device, self.step.precision):
-                out = self.net(inputs)
+            out = run_network(self.net.eval(), batch, self.loader.device, self.step.precision)
             forecasts.append(self.net.post_process(out)["agent_traj"])
         return forecasts
 
@@ -55,8 +54,7 @@ class Contestant:
 
 
 def batches_of(scenes: list[Scene], size: int, device: torch.device) -> list[Batch]:
-    samples = [Sample(scene, select_agents(scene, "all")) for scene in scenes]
-    return [to_device(collate(samples[i : i + size]), device) for i in range(0, len(samples), size)]
+    return [to_device(batch_of(scenes[i : i + size]), device) for i in range(0, len(scenes), size)]
 
 
 def some_scenes(corpus: Corpus, count: int = SCENES) -> list[Scene]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from data.readers.sources import RawSplit, find_splits
+from data.readers.argoverse import RawSplit, find_splits
 from data.scene import Lanes, Scene
 from data.store import Store
 from data.store.writer import write_store
@@ -40,7 +40,7 @@ def load_corpora(roots: list[Path], map_dir: Path | None, scratch: Path) -> dict
 
 def crowded(tokens: int) -> Scene:
     """A scene of any size: one agent to four lane pieces, scattered at a constant density."""
-    scene, random = Synthetic(1).read("1"), np.random.default_rng(0)
+    scene, random = Synthetic(1).read("1").without_map(), np.random.default_rng(0)
     agents, pieces = tokens // 5, tokens - tokens // 5
     places = (random.uniform(-4, 4, (tokens, 1, 2)) * np.sqrt(tokens)).astype(np.float32)
     tracks = scene.tracks.take(np.arange(agents).clip(max=1))

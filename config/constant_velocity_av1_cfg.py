@@ -1,4 +1,4 @@
-from config.base import ConstantVelocityAv1
+from config.constant_velocity import ConstantVelocityAv1
 
 
 class AdvCfg(ConstantVelocityAv1):

@@ -1,4 +1,5 @@
-from config.base import Av2, ConstantVelocityAv1
+from config.base import Av2
+from config.constant_velocity import ConstantVelocityAv1
 
 
 class AdvCfg(Av2, ConstantVelocityAv1):

@@ -1,4 +1,4 @@
-from config.base import LanecastAv1
+from config.lanecast import LanecastAv1
 
 
 class AdvCfg(LanecastAv1):

@@ -1,4 +1,4 @@
-from config.base import LanecastLarge
+from config.lanecast import LanecastLarge
 
 
 class AdvCfg(LanecastLarge):

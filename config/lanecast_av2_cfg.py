@@ -1,4 +1,4 @@
-from config.base import LanecastAv2
+from config.lanecast import LanecastAv2
 
 
 class AdvCfg(LanecastAv2):

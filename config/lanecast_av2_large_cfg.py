@@ -1,4 +1,5 @@
-from config.base import Av2, LanecastLarge
+from config.base import Av2
+from config.lanecast import LanecastLarge
 
 
 class AdvCfg(Av2, LanecastLarge):

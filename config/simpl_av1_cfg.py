@@ -1,4 +1,4 @@
-from config.base import SimplAv1
+from config.simpl import SimplAv1
 
 
 class AdvCfg(SimplAv1):

@@ -1,4 +1,4 @@
-from config.base import SimplAv2
+from config.simpl import SimplAv2
 
 
 class AdvCfg(SimplAv2):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from data.map_batch import MapBatch
+from data.spec import Spec
 from utils.tensors import map_leaves
 
 
@@ -18,13 +21,23 @@ class Paths:
 
     xy: Tensor  # [scenes, agents, steps, 2]
     valid: Tensor  # [scenes, agents, steps]
-    heading: Tensor | None = None  # [scenes, agents, steps]; None in Argoverse 1
+    heading: Tensor | None = None  # [scenes, agents, steps]; None unless the data set measures it
     velocity: Tensor | None = None  # [scenes, agents, steps, 2]; likewise
+
+    # These come with the whole map. `Tracks` explains the first three.
+    xy_remainder: Tensor | None = None  # [scenes, agents, steps, 2]
+    z: Tensor | None = None  # [scenes, agents, steps]
+    size: Tensor | None = None  # [scenes, agents, steps, 3]
+    time_s: Tensor | None = None  # [scenes, steps]: seconds from now, by the source's own clock
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Agent 0 of each scene is its focal agent. The tuples stay on the host, so that reading them never waits."""
+    """Agent 0 of each scene is its focal agent. The tuples stay on the host, so that reading them never waits.
+
+    Fields of your own go in `extras`, or in a subclass. They follow the batch to its device. A batch is also split by
+    scene, for several GPUs and for the attack, so whatever differs between scenes must have them as its first axis.
+    """
 
     ids: tuple[str, ...]
     track_ids: tuple[tuple[str, ...], ...]
@@ -43,8 +56,20 @@ class Batch:
     core_agents: tuple[int, ...]  # the first so many agents and pieces of each scene are its core
     core_pieces: tuple[int, ...]
 
+    # Keywords only, so that a subclass may add fields without defaults.
+    spec: Spec | None = field(default=None, kw_only=True)
+    map: MapBatch | None = field(default=None, kw_only=True)  # for a model that asks for the whole map
+    source_type: Tensor | None = field(default=None, kw_only=True)  # [scenes, agents]: a place in `spec.agent_types`
+    extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
     def __len__(self) -> int:
         return len(self.ids)
+
+    def changed(self, **values: Any) -> Batch:
+        """A copy with these fields replaced. It keeps whatever a subclass has added."""
+        batch = copy.copy(self)
+        vars(batch).update(values)
+        return batch
 
     def split(self, parts: int) -> list[Batch]:
         """Up to `parts` batches of consecutive scenes."""
@@ -53,14 +78,17 @@ class Batch:
 
     def _slice(self, start: int, stop: int) -> Batch:
         def cut(value: Any) -> Any:
-            if isinstance(value, Paths):
-                return map_leaves(cut, value)
-            return None if value is None else value[start:stop]
+            has_rows = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+            return value[start:stop] if has_rows and len(value) == len(self) else value
 
-        values = {field.name: cut(getattr(self, field.name)) for field in fields(self)}
-        scene, agent = self.targets[sum(self.target_counts[:start]) : sum(self.target_counts[:stop])].unbind(1)
-        values["targets"] = torch.stack([scene - start, agent], 1)
-        return Batch(**values)
+        def is_whole(value: Any) -> bool:
+            """Whether it is one value, which is not to be searched for more."""
+            return isinstance(value, Spec) or (type(value) in (list, tuple) and len(value) == len(self))
+
+        first_target, last_target = sum(self.target_counts[:start]), sum(self.target_counts[:stop])
+        scene, agent = self.targets[first_target:last_target].unbind(1)
+        values = map_leaves(cut, vars(self), is_leaf=is_whole)
+        return self.changed(**values | {"targets": torch.stack([scene - start, agent], 1)})
 
 
 def from_host(values: Any, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """From scenes to a `Batch`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from data.batch import Batch, Paths
-from data.scene import Scene
+from data.map_batch import collate_maps
+from data.scene import Scene, Tracks, select_agents
 from data.vocabulary import Role
+from utils.padding import numbered, pad
 
 
 class Sample(NamedTuple):
@@ -17,40 +20,89 @@ class Sample(NamedTuple):
     targets: np.ndarray  # the agents whose futures are asked for, rising from the focal agent's 0
 
 
-def _pad(arrays: Sequence[np.ndarray], fill: int = 0) -> Tensor:
-    """Stack arrays that differ in their first size. There is always a row, so that no reduction is empty."""
-    shape = len(arrays), max(1, *(len(array) for array in arrays)), *arrays[0].shape[1:]
-    padded = np.full(shape, fill, arrays[0].dtype)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return torch.from_numpy(padded)
+def batch_of(scenes: Sequence[Scene], agents: str = "all") -> Batch:
+    """`agents` says whose futures are asked for."""
+    return collate([Sample(scene, select_agents(scene, agents)) for scene in scenes])
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
+    """The batch has the whole map, and the source's details that come with it, if every scene does."""
     scenes = [sample.scene for sample in samples]
-    tracks, lanes = [scene.tracks for scene in scenes], [scene.lanes for scene in scenes]
-
-    def paths(steps: slice) -> Paths:
-        names = [name for name in ("xy", "valid", "heading", "velocity") if getattr(tracks[0], name) is not None]
-        return Paths(**{name: _pad([getattr(t, name)[:, steps] for t in tracks]) for name in names})
-
-    counts = [len(sample.targets) for sample in samples]
-    targets = np.stack([np.repeat(np.arange(len(samples)), counts), np.concatenate([s.targets for s in samples])], 1)
-    return Batch(
+    tracks = [scene.tracks for scene in scenes]
+    lanes = [scene.lanes for scene in scenes]
+    past, future = slice(None, scenes[0].obs_len), slice(scenes[0].obs_len, None)
+    target_counts = [len(sample.targets) for sample in samples]
+    target_scenes = np.repeat(np.arange(len(samples)), target_counts)
+    target_agents = np.concatenate([sample.targets for sample in samples])
+    batch = Batch(
         ids=tuple(scene.id for scene in scenes),
-        track_ids=tuple(tuple(t.ids.tolist()) for t in tracks),
+        track_ids=tuple(tuple(one.ids.tolist()) for one in tracks),
         origin=torch.from_numpy(np.array([scene.origin for scene in scenes])),
-        observed=paths(slice(None, scenes[0].obs_len)),
-        future=paths(slice(scenes[0].obs_len, None)),
-        kind=_pad([t.kind for t in tracks]).long(),
-        role=_pad([t.role for t in tracks], Role.FRAGMENT).long(),
-        ego=_pad([t.ego for t in tracks]),
-        lane_xy=_pad([lane.xy for lane in lanes]),
-        lane_flags=_pad([lane.flags for lane in lanes]),
-        lane_valid=_pad([np.ones(len(lane.xy), bool) for lane in lanes]),
-        lane_links=_pad([lane.links for lane in lanes], -1),
-        targets=torch.from_numpy(targets),
-        target_counts=tuple(counts),
-        core_agents=tuple(int(t.core.sum()) for t in tracks),
-        core_pieces=tuple(lane.core for lane in lanes),
+        observed=_paths(tracks, past),
+        future=_paths(tracks, future),
+        kind=pad([one.kind for one in tracks]).long(),
+        role=pad([one.role for one in tracks], Role.FRAGMENT).long(),
+        ego=pad([one.ego for one in tracks]),
+        lane_xy=pad([one.xy for one in lanes]),
+        lane_flags=pad([one.flags for one in lanes]),
+        lane_valid=pad([np.ones(len(one.xy), bool) for one in lanes]),
+        lane_links=pad([one.links for one in lanes], -1),
+        targets=torch.from_numpy(np.stack([target_scenes, target_agents], 1)),
+        target_counts=tuple(target_counts),
+        core_agents=tuple(int(one.core.sum()) for one in tracks),
+        core_pieces=tuple(one.core for one in lanes),
+        spec=scenes[0].spec,
     )
+    maps = [scene.map for scene in scenes if scene.map is not None]
+    if len(maps) < len(scenes):
+        return batch
+    types = [np.full(len(one.ids), "") if one.source_type is None else one.source_type for one in tracks]
+    return replace(
+        batch,
+        observed=_with_details(batch.observed, scenes, past),
+        future=_with_details(batch.future, scenes, future),
+        source_type=pad([numbered(names, scenes[0].spec.agent_types) for names in types]),
+        map=collate_maps(scenes, maps),
+    )
+
+
+def _paths(tracks: Sequence[Tracks], steps: slice) -> Paths:
+    return Paths(
+        xy=pad([one.xy[:, steps] for one in tracks]),
+        valid=pad([one.valid[:, steps] for one in tracks]),
+        heading=_series(tracks, "heading", steps),
+        velocity=_series(tracks, "velocity", steps),
+    )
+
+
+def _with_details(paths: Paths, scenes: Sequence[Scene], steps: slice) -> Paths:
+    tracks = [scene.tracks for scene in scenes]
+    return replace(
+        paths,
+        xy_remainder=_series(tracks, "xy_remainder", steps),
+        z=_series(tracks, "z", steps),
+        size=_series(tracks, "size", steps),
+        time_s=torch.from_numpy(np.array([_seconds_from_now(scene)[steps] for scene in scenes], np.float32)),
+    )
+
+
+def _series(tracks: Sequence[Tracks], name: str, steps: slice) -> Tensor | None:
+    """None if no scene has this field. A scene that lacks what others have gets zeros."""
+    arrays = [getattr(one, name) for one in tracks]
+    example = next((array for array in arrays if array is not None), None)
+    if example is None:
+        return None
+    for scene, one in enumerate(tracks):
+        if arrays[scene] is None:
+            arrays[scene] = np.zeros((len(one.ids), *example.shape[1:]), example.dtype)
+    return pad([array[:, steps] for array in arrays])
+
+
+def _seconds_from_now(scene: Scene) -> np.ndarray:
+    """[steps], by the source's clock where it is known, and else by the data set's rate."""
+    now = scene.obs_len - 1
+    by_rate = (np.arange(scene.spec.steps) - now) * scene.spec.step_s
+    if scene.timestamps_s is None:
+        return by_rate
+    by_clock = scene.timestamps_s - scene.timestamps_s[now]
+    return np.where(np.isnan(by_clock), by_rate, by_clock)

@@ -6,10 +6,12 @@ import numpy as np
 
 from data import limits
 from data.scene import Lanes
+from data.spec import DataSet, Spec, find_spec
 from data.vocabulary import PIECE_POINTS, Flag
 from utils.errors import UserError
+from utils.moved import moved_names
 
-PIECE_LENGTH_M = {"av1": 10.0, "av2": 15.0}
+__getattr__ = moved_names(__name__)
 
 
 class Polylines:
@@ -37,10 +39,10 @@ class Polylines:
 
 
 def cut_lanes(
-    lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: str
+    lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: DataSet
 ) -> tuple[Lanes, np.ndarray]:
     """Cut each centreline into equal pieces. Returns them, in float64, and the lane of each."""
-    counts = np.maximum(1, (lines.length / PIECE_LENGTH_M[data_ver] + 1e-7).astype(np.int64))
+    counts = np.maximum(1, (lines.length / find_spec(data_ver).piece_length_m + 1e-7).astype(np.int64))
     limits.at_most(limits.CITY_LANES, counts.sum(), "lane pieces")
     lane = np.repeat(np.arange(len(counts)), counts)
     first = np.cumsum(counts) - counts
@@ -53,7 +55,10 @@ def cut_lanes(
 
 
 def scene_lanes(
-    centrelines: Sequence[np.ndarray] | np.ndarray, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: str
+    centrelines: Sequence[np.ndarray] | np.ndarray,
+    flags: np.ndarray,
+    links: Iterable[tuple[int, int]],
+    data_ver: DataSet,
 ) -> Lanes:
     """The pieces of one scene's own centrelines, which are measured from its origin."""
     if not len(centrelines):
@@ -63,6 +68,13 @@ def scene_lanes(
     lines = Polylines(np.concatenate(list(centrelines)), [len(line) for line in centrelines])
     lanes, _ = cut_lanes(lines, flags, links, data_ver)
     return Lanes(lanes.xy.astype(np.float32), lanes.flags, lanes.links, lanes.core)
+
+
+def plain_lane_flags(count: int, spec: Spec) -> np.ndarray:
+    """The flags of unmarked lanes for vehicles, [count, Flag]. A data set without marks sets none of them."""
+    flags = np.zeros((count, len(Flag)), bool)
+    flags[:, [Flag.VEHICLE_LANE, Flag.LEFT_OTHER, Flag.RIGHT_OTHER]] = bool(spec.mark_types)
+    return flags
 
 
 def known_links(ids: Sequence[object], successors: Iterable, predecessors: Iterable) -> list[tuple[int, int]]:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from data.vocabulary import AGENT_CHOICES, HORIZONS, PIECE_POINTS, Flag, Role
+from data.road_map import RoadMap
+from data.spec import SPECS, Spec, find_spec
+from data.vocabulary import AGENT_CHOICES, PIECE_POINTS, Flag, Role
 from utils.errors import UserError, nearest
+from utils.masks import last_seen
 
 if TYPE_CHECKING:
     import pandas as pd
+
+SERIES = ("valid", "xy", "heading", "velocity", "xy_remainder", "z", "size")  # the fields of `Tracks` that have steps
+DETAILS = ("source_type", "xy_remainder", "z", "size")  # those that come and go with the whole map
 
 
 @dataclass(frozen=True)
@@ -29,9 +36,20 @@ class Tracks:
     heading: np.ndarray | None = None  # [agents, steps] in radians, where the source measures it
     velocity: np.ndarray | None = None  # [agents, steps, 2] in m/s, likewise
 
+    # The source's own details, where it has them. A store reads them only with the whole map.
+    source_type: np.ndarray | None = None  # [agents] of str, such as "riderless_bicycle"
+    xy_remainder: np.ndarray | None = None  # [agents, steps, 2]: what float32 lost; origin + xy + this is the file's
+    z: np.ndarray | None = None  # [agents, steps] in metres, in the city frame
+    size: np.ndarray | None = None  # [agents, steps, 3]: length, width and height in metres
+
     def __post_init__(self) -> None:
         if self.xy.shape != (len(self.ids), self.valid.shape[1], 2):
             raise ValueError(f"xy is {self.xy.shape} for {len(self.ids)} tracks with a mask of {self.valid.shape}")
+        for name in DETAILS:  # a program may change the agents or the steps without knowing of these fields
+            values = getattr(self, name)
+            if values is not None and values.shape[:2] != self.valid.shape[: values.ndim]:
+                warnings.warn(f"{name} is {values.shape} for tracks of {self.valid.shape}; left out", stacklevel=3)
+                object.__setattr__(self, name, None)
 
     def take(self, index: np.ndarray) -> Tracks:
         values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -39,7 +57,7 @@ class Tracks:
 
     def last_seen(self, obs_len: int) -> np.ndarray:
         """Each agent's last observed position: [agents, 2]."""
-        step = obs_len - 1 - self.valid[:, obs_len - 1 :: -1].argmax(1)
+        step = last_seen(self.valid[:, :obs_len])
         return self.xy[np.arange(len(step)), step]
 
 
@@ -70,7 +88,7 @@ class Scene:
     """A few seconds of traffic and the map around it. Positions are float32 offsets from `origin`."""
 
     id: str
-    data_ver: str  # "av1" or "av2": the numbers of steps, and the length of lane pieces
+    data_ver: str  # the name of its data set. For a data set of your own, give `spec` too
     city: str
     origin: np.ndarray  # [2] float64, in the city frame: where the focal agent was last observed
     tracks: Tracks
@@ -78,19 +96,40 @@ class Scene:
     drivable: list[np.ndarray] = field(default_factory=list)  # polygons, each [points, 2]
     crossings: list[np.ndarray] = field(default_factory=list)
     city_pieces: np.ndarray | None = None  # where the lanes come from a city's map: their indices there
+    spec: Spec = None  # type: ignore[assignment]  # by default, that of the shipped data set named by `data_ver`
+    map: RoadMap | None = None  # the whole map; None if it was not read. `lanes` and the polygons summarise it
+    timestamps_s: np.ndarray | None = None  # [steps] float64, the source's own clock; NaN where it is unknown
+
+    def __post_init__(self) -> None:
+        renamed = self.spec is not None and self.spec.name != self.data_ver
+        if renamed and self.data_ver not in SPECS:
+            raise ValueError(f"data_ver is {self.data_ver!r}, but the spec is that of {self.spec.name!r}")
+        if self.spec is None or renamed:
+            object.__setattr__(self, "spec", find_spec(self.data_ver))
+            object.__setattr__(self, "data_ver", self.spec.name)
+        if self.timestamps_s is not None and len(self.timestamps_s) != self.spec.steps:
+            warnings.warn(f"{len(self.timestamps_s)} timestamps for {self.spec.steps} steps; left out", stacklevel=3)
+            object.__setattr__(self, "timestamps_s", None)
 
     @property
     def obs_len(self) -> int:
-        return HORIZONS[self.data_ver].obs_len
+        return self.spec.obs_len
 
     @property
     def labelled(self) -> bool:
         return bool(self.tracks.valid[0, self.obs_len :].any())
 
+    def without_map(self) -> Scene:
+        """Without the whole map and the details that come with it. The lane pieces and the polygons stay."""
+        if self.map is None:
+            return self
+        no_details: dict[str, Any] = dict.fromkeys(DETAILS)
+        return replace(self, tracks=replace(self.tracks, **no_details), map=None, timestamps_s=None)
+
     @staticmethod
     def from_path(path: str | Path, map_dir: str | Path | None = None) -> Scene:
         """Read an Argoverse 1 CSV file, or an Argoverse 2 scenario's folder or Parquet file."""
-        from data.readers.sources import read_path
+        from data.readers.argoverse import read_path
 
         return read_path(Path(path), map_dir)
 
@@ -103,15 +142,34 @@ class Scene:
 
     @staticmethod
     def from_dataframe(tracks: pd.DataFrame, lanes: Any = (), **options: Any) -> Scene:
-        """Convert your own tracks and centrelines; `data.convert.from_dataframe` lists the options."""
+        """Convert your own tracks and centrelines; `data.readers.convert.from_dataframe` lists the options."""
         from data.readers.convert import from_dataframe
 
         return from_dataframe(tracks, lanes, **options)
 
 
 def select_agents(scene: Scene, agents: str) -> np.ndarray:
-    """`scored` includes the focal agent; `all` adds every other agent that is seen now."""
+    """The rows of the agents to predict. The focal agent is always the first.
+
+    `scored` adds those that the data set scores, `complete` those that are seen at every step, and `all` both the
+    scored agents and every other that is seen now.
+    """
+    return choose_agents(scene.tracks.role, scene.tracks.valid, scene.obs_len, agents)
+
+
+def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str) -> np.ndarray:
+    """`select_agents` from arrays. role: [agents]; valid: [agents, steps]."""
     if agents not in AGENT_CHOICES:
         raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
-    chosen = scene.tracks.role <= (Role.FOCAL if agents == "focal" else Role.SCORED)
-    return np.flatnonzero(chosen | scene.tracks.valid[:, scene.obs_len - 1] if agents == "all" else chosen)
+    chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL)
+    if agents == "complete":
+        chosen |= seen_throughout(valid, obs_len)
+    if agents == "all":
+        chosen |= valid[:, obs_len - 1]
+    return np.flatnonzero(chosen)
+
+
+def seen_throughout(valid: np.ndarray, obs_len: int) -> np.ndarray:
+    """[agents, steps] -> [agents]. In a scene that ends at the present, only the observed steps count."""
+    has_future = valid[:, obs_len:].any()
+    return np.asarray(valid[:, : None if has_future else obs_len].all(1))

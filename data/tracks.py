@@ -6,8 +6,14 @@ import numpy as np
 
 from data import limits
 from data.scene import Tracks
+from data.spec import steps_in
 from data.vocabulary import STEP_S, Horizon, Role
 from utils.errors import UserError, some
+from utils.masks import last_seen
+
+_UNSEEN = -1  # in place of a row, at a step with no sighting
+_VELOCITY_WINDOW_S = 0.5
+_MOVING_M_S = 0.3
 
 
 @dataclass(frozen=True)
@@ -16,11 +22,14 @@ class Rows:
 
     ids: list[str]  # the distinct track ids
     track: np.ndarray  # [rows], an index into ids
-    step: np.ndarray
-    kind: np.ndarray
-    role: np.ndarray
-    ego: np.ndarray
+    step: np.ndarray  # [rows]
+    kind: np.ndarray  # [rows] of Kind
+    role: np.ndarray  # [rows] of Role
+    ego: np.ndarray  # [rows]
     values: np.ndarray  # [rows, 2 or 5] float64: x and y in the city frame, then heading and velocity if measured
+    source_type: np.ndarray | None = None  # [rows] of str
+    z: np.ndarray | None = None  # [rows]
+    size: np.ndarray | None = None  # [rows, 3]: length, width and height
 
 
 def build_tracks(rows: Rows, horizon: Horizon) -> tuple[np.ndarray, Tracks]:
@@ -28,46 +37,66 @@ def build_tracks(rows: Rows, horizon: Horizon) -> tuple[np.ndarray, Tracks]:
 
     Tracks that exist only in the future are left out: no model can see them.
     """
-    steps, count = sum(horizon), len(rows.ids)
-    _check(rows, steps)
-    step = rows.step.astype(np.int64)
-    slot = rows.track.astype(np.int64) * steps + step
-    row_at: np.ndarray = np.full(count * steps, -1)
-    row_at[slot] = np.arange(len(slot))
-    if np.count_nonzero(row_at >= 0) < len(slot):
-        clash = np.flatnonzero((rows.values[row_at[slot]] != rows.values).any(1))
-        if len(clash):
-            raise UserError(f"two positions for track {rows.ids[rows.track[clash[0]]]} at step {step[clash[0]]}")
-    row_at = row_at.reshape(count, steps)
+    _check(rows, sum(horizon))
+    row_at = _rows_by_track_and_step(rows, sum(horizon))  # [tracks, steps]
 
-    past = row_at[:, horizon.obs_len - 1 :: -1]
-    latest = past[np.arange(count), (past >= 0).argmax(1)]
-    role, ego = rows.role[latest], rows.ego[latest]
-    rank = (2 * role + ~ego).tolist()
-    order = np.array(sorted(np.flatnonzero(latest >= 0).tolist(), key=lambda i: (rank[i], rows.ids[i])), np.int64)
-    focal = order[role[order] == Role.FOCAL]
-    if len(focal) != 1:
-        several = f"several focal tracks: {some(rows.ids[i] for i in focal)}"
-        raise UserError(several if len(focal) else "no focal track among the observed steps")
+    # What a track is, and why it is in the scene, is read from its last observed row.
+    observed = row_at[:, : horizon.obs_len]
+    latest = observed[np.arange(len(observed)), last_seen(observed != _UNSEEN)]  # [tracks]
+    order = _agent_order(rows, latest)  # [agents]
+    row_at, latest = row_at[order], latest[order]
 
-    origin = rows.values[latest[focal[0]], :2].copy()
-    padded = np.zeros((len(slot) + 1, rows.values.shape[1]), np.float32)  # row -1 is the zero of a step not seen
-    padded[:-1] = rows.values
-    for axis in (0, 1):
-        padded[:-1, axis] = rows.values[:, axis] - origin[axis]
-    row_at = row_at[order]
-    measured = padded.shape[1] > 2
+    origin = rows.values[latest[0], :2].copy()
+    offsets = rows.values[:, :2] - origin
+    xy = offsets.astype(np.float32)
+    measured = rows.values.shape[1] > 2
+
+    def dense(values: np.ndarray) -> np.ndarray:
+        """[rows, ...] -> [agents, steps, ...] in float32."""
+        padded = np.zeros((len(values) + 1, *values.shape[1:]), np.float32)
+        padded[:-1] = values  # so the index _UNSEEN finds a row of zeros
+        return padded.take(row_at, 0)
+
     return origin, Tracks(
         ids=np.array(rows.ids, object)[order],
-        kind=rows.kind[latest[order]].astype(np.uint8),
-        role=role[order].astype(np.uint8),
-        ego=ego[order],
+        kind=rows.kind[latest].astype(np.uint8),
+        role=rows.role[latest].astype(np.uint8),
+        ego=rows.ego[latest],
         core=np.ones(len(order), bool),
-        valid=row_at >= 0,
-        xy=padded[:, :2].take(row_at, 0),
-        heading=padded[:, 2].take(row_at) if measured else None,
-        velocity=padded[:, 3:].take(row_at, 0) if measured else None,
+        valid=row_at != _UNSEEN,
+        xy=dense(xy),
+        heading=dense(rows.values[:, 2]) if measured else None,
+        velocity=dense(rows.values[:, 3:]) if measured else None,
+        source_type=None if rows.source_type is None else rows.source_type[latest].astype(object),
+        xy_remainder=dense(offsets - xy),
+        z=None if rows.z is None else dense(rows.z),
+        size=None if rows.size is None else dense(rows.size),
     )
+
+
+def _rows_by_track_and_step(rows: Rows, steps: int) -> np.ndarray:
+    """The row of each track at each step, or _UNSEEN: [tracks, steps]. A row may be repeated, but not contradicted."""
+    track, step = rows.track, rows.step.astype(np.int64)
+    row_at = np.full((len(rows.ids), steps), _UNSEEN)
+    row_at[track, step] = np.arange(len(track))
+    has_repeats = np.count_nonzero(row_at != _UNSEEN) < len(track)
+    if has_repeats:
+        kept_values = rows.values[row_at[track, step]]
+        clashes = np.flatnonzero((kept_values != rows.values).any(1))
+        if len(clashes):
+            raise UserError(f"two positions for track {rows.ids[track[clashes[0]]]} at step {step[clashes[0]]}")
+    return row_at
+
+
+def _agent_order(rows: Rows, latest: np.ndarray) -> np.ndarray:
+    """The tracks that were observed: by role, so the focal one first; then the ego vehicle; then by id."""
+    role, ego = rows.role[latest].tolist(), rows.ego[latest].tolist()
+    observed = np.flatnonzero(latest != _UNSEEN).tolist()
+    order = sorted(observed, key=lambda track: (role[track], not ego[track], rows.ids[track]))
+    focal = [rows.ids[track] for track in order if role[track] == Role.FOCAL]
+    if len(focal) != 1:
+        raise UserError(f"several focal tracks: {some(focal)}" if focal else "no focal track among the observed steps")
+    return np.array(order, np.int64)
 
 
 def _check(rows: Rows, steps: int) -> None:
@@ -95,14 +124,14 @@ def with_core(tracks: Tracks, near: np.ndarray, obs_len: int) -> Tracks:
     return replace(tracks, core=core).take(np.argsort(~core, kind="stable"))
 
 
-def with_estimated_motion(tracks: Tracks) -> Tracks:
+def with_estimated_motion(tracks: Tracks, step_s: float = STEP_S) -> Tracks:
     """Headings and velocities for a source that has none, each from the half second before its step."""
     agents, steps = tracks.valid.shape
     velocity = np.zeros_like(tracks.xy)
-    for lag in range(1, 6):  # the longest lag at which the agent was seen wins
+    for lag in range(1, steps_in(_VELOCITY_WINDOW_S, step_s) + 1):  # the longest lag at which the agent was seen wins
         both = tracks.valid[:, lag:] & tracks.valid[:, :-lag]
-        velocity[:, lag:][both] = (tracks.xy[:, lag:] - tracks.xy[:, :-lag])[both] / (lag * STEP_S)
-    moving = np.linalg.norm(velocity, axis=-1) > 0.3
+        velocity[:, lag:][both] = (tracks.xy[:, lag:] - tracks.xy[:, :-lag])[both] / (lag * step_s)
+    moving = np.linalg.norm(velocity, axis=-1) > _MOVING_M_S
     last_moving = np.maximum.accumulate(moving * np.arange(steps), axis=1)
     course = velocity[np.arange(agents)[:, None], last_moving]
     return replace(tracks, heading=np.arctan2(course[..., 1], course[..., 0]) * tracks.valid, velocity=velocity)

@@ -3,9 +3,13 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-STEP_S = 0.1
+from utils.moved import moved_names
+
+__getattr__ = moved_names(__name__)
+
+STEP_S = 0.1  # Argoverse's step: the default of the functions that take a `step_s`
 PIECE_POINTS = 11
-AGENT_CHOICES = ("focal", "scored", "all")
+AGENT_CHOICES = ("focal", "scored", "complete", "all")
 
 
 class Horizon(NamedTuple):
@@ -13,10 +17,9 @@ class Horizon(NamedTuple):
     pred_len: int
 
 
-HORIZONS = {"av1": Horizon(20, 30), "av2": Horizon(50, 60)}
-
-
 class Kind(IntEnum):
+    """Its length sets the width of layers, as that of `Flag` does. Finer types go in `Tracks.source_type`."""
+
     VEHICLE = 0
     PEDESTRIAN = 1
     MOTORCYCLIST = 2
@@ -59,7 +62,13 @@ class Flag(IntEnum):
     RIGHT_NEIGHBOUR = 14
 
 
-# For each flag, the one that takes its place when left and right change sides.
-OTHER_SIDE = [
-    int(Flag[f.name.replace("LEFT", "RIGHT") if "LEFT" in f.name else f.name.replace("RIGHT", "LEFT")]) for f in Flag
-]
+def other_side(members: type[IntEnum]) -> list[int]:
+    """For each member, the one that takes its place when left and right change sides."""
+
+    def swapped(name: str) -> str:
+        return name.replace("LEFT", "RIGHT") if "LEFT" in name else name.replace("RIGHT", "LEFT")
+
+    return [int(members[swapped(member.name)]) for member in members]
+
+
+OTHER_SIDE = other_side(Flag)

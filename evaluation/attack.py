@@ -12,7 +12,8 @@ from data.batch import Batch
 from data.vocabulary import STEP_S
 from utils.errors import UserError
 from utils.gather import dict_gather_v1
-from utils.geometry import at_step, bernstein, last_seen, length, unit
+from utils.geometry import at_step, bernstein, length, unit
+from utils.masks import last_seen
 
 ACCELERATION_M_S2 = 3.0  # the most that a disturbance may add
 _ORDER = 3
@@ -25,9 +26,9 @@ class Perturbation(nn.Module):
 
     basis: Tensor
 
-    def __init__(self, obs_len: int, bound_m: float) -> None:
+    def __init__(self, obs_len: int, bound_m: float, step_s: float = STEP_S) -> None:
         super().__init__()
-        self.bound_m, self.duration_s = bound_m, (obs_len - 1) * STEP_S
+        self.bound_m, self.duration_s = bound_m, (obs_len - 1) * step_s
         self.register_buffer("basis", bernstein(_ORDER, torch.linspace(0, 1, obs_len)), persistent=False)
         self.control = nn.Parameter(torch.zeros(0, _ORDER + 1, 2))
 
@@ -50,20 +51,23 @@ def disturb(batch: Batch, offsets: Tensor) -> Batch:
     focal = past.valid & (torch.arange(past.valid.shape[1], device=offsets.device) == 0)[:, None]
     past = replace(past, xy=past.xy + offsets[:, None] * focal[..., None])
     if past.velocity is not None and past.heading is not None:
-        change = torch.gradient(offsets, spacing=STEP_S, dim=1)[0][:, None] * focal[..., None]
+        step_s = batch.spec.step_s if batch.spec else STEP_S
+        change = torch.gradient(offsets, spacing=step_s, dim=1)[0][:, None] * focal[..., None]
         moving = length(past.velocity) > _MOVING_M_S
         (x, y), (dx, dy) = past.velocity.unbind(-1), change.unbind(-1)
         turn = torch.atan2(x * dy - y * dx, torch.where(moving, x * (x + dx) + y * (y + dy), 1)) * moving
         past = replace(past, velocity=past.velocity + change, heading=past.heading + turn)
-    return replace(batch, observed=past)
+    return batch.changed(observed=past)
 
 
 class Attack:
     """`pipeline` takes a batch to rows with `xy` and `focal`. At most `batch_size` scenes are attacked at once."""
 
-    def __init__(self, pipeline: nn.Module, obs_len: int, bound_m: float, batch_size: int, seed: int = 0) -> None:
+    def __init__(
+        self, pipeline: nn.Module, obs_len: int, bound_m: float, batch_size: int, seed: int = 0, step_s: float = STEP_S
+    ) -> None:
         self.pipeline, self.batch_size, self.seed = pipeline, batch_size, seed
-        self.perturbation: Any = Perturbation(obs_len, bound_m)
+        self.perturbation: Any = Perturbation(obs_len, bound_m, step_s)
 
     def noise(self, batch: Batch) -> Batch:
         """A disturbance of the same size and smoothness, in random directions."""
@@ -79,7 +83,7 @@ class Attack:
     def _ascend(self, batch: Batch) -> Tensor:
         """The offsets with the highest `minfde_k` met on the way, which starts from none at all."""
         focal = torch.arange(len(batch), device=batch.origin.device)
-        batch = replace(batch, targets=torch.stack([focal, 0 * focal], 1), target_counts=(1,) * len(batch))
+        batch = batch.changed(targets=torch.stack([focal, 0 * focal], 1), target_counts=(1,) * len(batch))
         last = last_seen(batch.future.valid[:, 0])
         truth = at_step(batch.future.xy[:, 0], last) + batch.origin
         self.perturbation.assign(torch.zeros(len(batch), _ORDER + 1, 2))

@@ -1,32 +1,78 @@
-"""The evaluator that the shipped configs name."""
+"""The evaluator that the shipped configs name. It holds the metrics that validation and eval.py both use."""
 
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from data.batch import Batch
-from evaluation.metrics.displacement import MISS_M, MODES, agent_metrics, metric_names
-from utils.tensors import to_ndarray
+from data.shared_keys import SharedKeys
+from data.spec import AV1, Spec
+from evaluation.from_batch import split_scenes, target_rows, truths_of
+from evaluation.metrics.base import MISS_M, Metric
+from evaluation.metrics.road import OffRoad
+from evaluation.scores import Scores
+from utils.resolve import resolve_role
+from utils.settings import NotNegative
+from utils.tensors import to_device, to_tensor
+
+
+@dataclass(frozen=True)
+class EvalSettings(SharedKeys):
+    section = "eval"
+
+    data_ver: str = AV1.name  # the name of the data set that the config is for
+    miss_thres: NotNegative = MISS_M  # in metres
+    extra_metrics: tuple[str, ...] = ()  # each a "module:Class" that derives from `Metric`
 
 
 class TrajPredictionEvaluator:
-    """Scores the focal agents. `traj_pred` is in the batch's frame: metres from each scene's origin."""
+    """`traj_pred` is in the batch's frame: metres from each scene's origin."""
+
+    settings_type = EvalSettings
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.data_ver: str = config["data_ver"]
-        self.miss_thres: float = config.get("miss_thres", MISS_M)
-        self.modes: int = min(config.get("g_num_modes", MODES), MODES)
-        self.metric_names = metric_names(self.data_ver)
+        settings = EvalSettings.read(config)
+        self.data_ver, self.miss_thres = settings.data_ver, settings.miss_thres
+        self.spec = settings.spec(settings.data_ver)  # for a batch that does not say which data set it is of
+        self.modes = min(config.get("g_num_modes", self.spec.modes), self.spec.modes)
+        self._folder = config.get("config_folder")  # where the user's metrics are looked for first
+        self._extra_metrics = settings.extra_metrics
+        self.metric_names = self._batch_scores(self.spec).metric_names
+
+    def new_scores(self, spec: Spec, agents: str, k: int | None = None) -> Scores:
+        """Empty scores for the data set's metrics and the config's. `agents` says whose futures are predicted."""
+        metric_types = self._metric_types(spec)
+        return Scores(spec, agents != "focal", self.miss_thres, k=k, agents=agents, metric_types=metric_types)
 
     def scored(self, data: Batch) -> int:
-        """How many agents the means of `evaluate` are over: those whose future is known."""
-        return int(data.future.valid[:, 0].any(1).sum())
+        """How many agents the means of `evaluate` are over: those that are scored, and whose future is known."""
+        truths = truths_of(data, self._spec_of(data).agents)
+        return sum(int(truth.valid.any(1).sum()) for truth in truths)
 
     def evaluate(self, post_out: dict[str, Any], data: Batch) -> dict[str, float]:
-        valid = to_ndarray(data.future.valid[:, 0])
-        known = valid.any(1)
-        xy, prob, truth = to_ndarray((post_out["traj_pred"], post_out["prob_pred"], data.future.xy[:, 0]), np.float64)
-        values = agent_metrics(
-            xy[known, ..., :2], prob[known], truth[known], valid[known], self.data_ver, self.modes, self.miss_thres
-        )
-        return {name: float(value.mean()) for name, value in values.items()}
+        """One batch's values of the metrics in `metric_names`."""
+        spec = self._spec_of(data)
+        if spec.agents == "focal":
+            post_out = {name: post_out[name] for name in ("traj_pred", "prob_pred")}
+        scores = self._batch_scores(spec)
+        forecasts = split_scenes(target_rows(to_device(to_tensor(post_out), data.origin.device), data))
+        for truth, forecast in zip(truths_of(data, spec.agents), forecasts, strict=True):
+            scores.add(truth, forecast)
+        return scores.values()
+
+    def _spec_of(self, data: Batch) -> Spec:
+        return getattr(data, "spec", None) or self.spec
+
+    def _metric_types(self, spec: Spec) -> list[type[Metric]]:
+        references = dict.fromkeys([*spec.metrics, *self._extra_metrics])
+        return [resolve_role(reference, Metric, self._folder) for reference in references]
+
+    def _batch_scores(self, spec: Spec) -> Scores:
+        """For the single-agent metrics that need no more of a scene than a batch holds."""
+        metric_types = [build for build in self._metric_types(spec) if build is not OffRoad and not build.whole_map]
+        k = self.modes if spec.modes == self.spec.modes else spec.modes
+        return Scores(spec, False, self.miss_thres, k=k, agents=spec.agents, metric_types=metric_types)
+
+
+def has_own_evaluate(evaluator: object) -> bool:
+    """Whether an evaluator is the user's own, or changes what ours gives for a batch."""
+    return getattr(type(evaluator), "evaluate", None) is not TrajPredictionEvaluator.evaluate

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data.vocabulary import HORIZONS
+from data.spec import AV1
 from evaluation.forecast import FOCAL
 from utils.errors import UserError, some
 
@@ -35,12 +35,15 @@ class PathTable:
         self.path, self.steps = path, 0
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
+        self.metadata: dict[bytes, bytes] = {}  # of a Parquet file
         self.scenes: dict[str, int] = {}
         tracks: dict[str, int] = {}
         scene_codes, track_codes, prob = [], [], []
         try:
             with path.open("rb") as file:
                 is_h5 = file.read(4) == b"\x89HDF"
+            if not is_h5:
+                self.metadata = pq.read_metadata(path).metadata or {}
             for chunk in _h5_chunks(path) if is_h5 else _parquet_chunks(path, columns):
                 self._check(chunk)
                 scene_codes.append(np.array([self.scenes.setdefault(s, len(self.scenes)) for s in chunk.scenes], "i4"))
@@ -105,7 +108,7 @@ def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[_Chunk]:
 def _h5_chunks(path: Path) -> Iterator[_Chunk]:
     import h5py
 
-    steps = HORIZONS["av1"].pred_len
+    steps = AV1.pred_len  # the file is Argoverse 1's, and does not say
     with h5py.File(path, "r") as file:
         if H5_NAME not in file:
             raise UserError(f"no data set {H5_NAME}; it holds {some(file)}")

@@ -6,7 +6,7 @@ The colours are Okabe and Ito's, which colour-blind readers can tell apart, and 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,12 +17,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from data.vocabulary import STEP_S, Kind, Role
+from data.scene import Scene, select_agents
+from data.spec import steps_in
+from data.vocabulary import Kind, Role
 from evaluation.forecast import Forecast
 from evaluation.metrics.displacement import errors_m
-
-if TYPE_CHECKING:
-    from data.scene import Scene
 
 Panel = tuple[str, Forecast | None]  # a title, and what to draw under it
 _FOCAL, _OTHER_MODE, _TRUTH, _HISTORY = "#E69F00", "#56B4E9", "#000000", "#0072B2"
@@ -30,6 +29,9 @@ _ROAD, _LANE, _CROSSING = "#ECECEC", "#BDBDBD", "#F7F2C4"
 _MODES = LinearSegmentedColormap.from_list("modes", [(0, "#F6C98D"), (0.35, "#D55E00"), (1, "#5E2000")])
 _CAR = np.array([[-0.5, -0.5], [0.32, -0.5], [0.5, 0], [0.32, 0.5], [-0.5, 0.5]])
 _BODIES = {Kind.VEHICLE: ((4.4, 1.9), "#8795A1"), Kind.BUS: ((11.0, 2.6), "#4F5D68")}
+_ROAD_VIEW_M = (22.0, 10.0)  # the least radius of a view, and its margin
+_OPEN_VIEW_M = (4.0, 1.0)  # likewise where there is no map to show
+_COURSE_S = 0.8  # before and after a step, over which an agent's course is taken
 _MARKS = {
     Kind.PEDESTRIAN: ("o", "#009E73"),
     Kind.CYCLIST: ("^", "#CC79A7"),
@@ -60,7 +62,7 @@ def draw(scene: Scene, panels: Sequence[Panel] = (), step: int | None = None, in
         legend |= _map(ax, scene)
         _scale(ax, centre, radius)
         ax.set_title("\n".join(filter(None, [title, _verdict(scene, forecast)])), fontsize=10, parse_math=False)
-    clock = "" if step is None else f"   t = {(step - scene.obs_len + 1) * STEP_S:+.1f} s"
+    clock = "" if step is None else f"   t = {(step - scene.obs_len + 1) * scene.spec.step_s:+.1f} s"
     figure.suptitle(f"Scene {scene.id}{clock}", fontsize=11, parse_math=False)
     columns = 4 * len(panels)
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
@@ -75,9 +77,13 @@ def _focal_row(scene: Scene, forecast: Forecast) -> Forecast:
 
 
 def _view(scene: Scene, forecasts: list[Forecast]) -> tuple[np.ndarray, float]:
+    """The centre and the radius of a square around the scored agents' tracks and the focal agent's modes."""
+    scored = select_agents(scene, scene.spec.agents)
     modes = [_focal_row(scene, forecast).xy.reshape(-1, 2) - scene.origin for forecast in forecasts]
-    points = np.concatenate([scene.tracks.xy[0, scene.tracks.valid[0]], *modes])
-    return (points.min(0) + points.max(0)) / 2, max(22.0, 0.5 * np.ptp(points, axis=0).max() + 10)
+    points = np.concatenate([scene.tracks.xy[scored][scene.tracks.valid[scored]], *modes])
+    points = points if len(points) else np.zeros((1, 2))
+    least_m, margin_m = _ROAD_VIEW_M if len(scene.lanes.xy) or scene.drivable else _OPEN_VIEW_M
+    return (points.min(0) + points.max(0)) / 2, max(least_m, 0.5 * np.ptp(points, axis=0).max() + margin_m)
 
 
 def _verdict(scene: Scene, forecast: Forecast | None) -> str:
@@ -152,7 +158,8 @@ def _heading(scene: Scene, agent: int, step: int) -> float:
     tracks, lanes = scene.tracks, scene.lanes.xy
     if tracks.heading is not None:
         return tracks.heading[agent, step]
-    near = slice(max(step - 8, 0), step + 9)
+    reach = steps_in(_COURSE_S, scene.spec.step_s)
+    near = slice(max(step - reach, 0), step + reach + 1)
     path = tracks.xy[agent, near][tracks.valid[agent, near]]
     if np.hypot(*(path[-1] - path[0])) < 2.5 and len(lanes):
         path = lanes[np.square(lanes - tracks.xy[agent, step]).sum(-1).min(1).argmin()]
@@ -171,7 +178,7 @@ def _modes(ax: Axes, scene: Scene, forecast: Forecast) -> None:
 
 
 def _scale(ax: Axes, centre: np.ndarray, radius: float) -> None:
-    metres = max(m for m in (5, 10, 20, 50, 100, 500) if m < radius / 2)
+    metres = max(m for m in (1, 2, 5, 10, 20, 50, 100, 500) if m < radius / 2)
     x, y = centre - 0.92 * radius
     ax.plot([x, x + metres], [y, y], color="black", lw=2, solid_capstyle="butt", zorder=9)
     ax.text(x + metres / 2, y + 0.02 * radius, f"{metres} m", ha="center", va="bottom", fontsize=9, zorder=9)

@@ -9,8 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from data.spec import Spec
+from data.vocabulary import Horizon
 from evaluation.forecast import FOCAL, Forecast
 from evaluation.path_table import ID_COLUMNS, VERSION, VERSION_KEY, PathTable
+from evaluation.worlds import are_worlds
 from utils.errors import UserError
 from utils.files import atomic
 
@@ -22,11 +25,21 @@ _SCHEMA = pa.schema(
     {VERSION_KEY: str(VERSION)},
 )
 _GROUP_ROWS = 1024
+# What our own files say of themselves, in Parquet's metadata. Each key is optional.
+_JOINT, _DATA_SET, _OBS_LEN = b"lanecast_joint", b"lanecast_data_set", b"lanecast_obs_len"
 
 
 class PredictionFile(PathTable):
     def __init__(self, path: Path) -> None:
         super().__init__(path, COLUMNS)
+        self.joint = {b"true": True, b"false": False}.get(self.metadata.get(_JOINT, b""))
+
+    def horizon(self, spec: Spec) -> Horizon:
+        """The data set's own, unless the file says that it was made from a shorter one."""
+        obs_len = self.metadata.get(_OBS_LEN, b"")
+        if self.metadata.get(_DATA_SET) == spec.name.encode() and obs_len.isdigit():
+            return Horizon(int(obs_len), self.steps)
+        return spec.horizon
 
     def forecast(self, scene_id: str, focal_id: str = FOCAL, steps: int | None = None) -> Forecast:
         """A track with fewer modes than another repeats its first, with no probability."""
@@ -40,12 +53,15 @@ class PredictionFile(PathTable):
         prob = np.array([np.append(p, np.zeros(len(modes) - len(p))) for _, p in tracks.values()])
         if not prob.any(1).all():
             raise UserError(f"{self.path}: the probabilities of a track in scene {scene_id} are all zero.")
-        return Forecast(scene_id, [track or focal_id for track in tracks], xy, prob)
+        # An official submission has no way to say that it is joint, but for its tracks' shared probabilities.
+        joint = len(prob) > 1 and are_worlds(prob) if self.joint is None else self.joint
+        return Forecast(scene_id, [track or focal_id for track in tracks], xy, prob, joint=joint)
 
 
 @contextmanager
-def write_parquet(path: Path) -> Iterator[Writer]:
+def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
     waiting: list[Forecast] = []
+    joint_values: set[bool | None] = set()
     rows = 0
 
     def flush() -> None:
@@ -58,6 +74,7 @@ def write_parquet(path: Path) -> Iterator[Writer]:
     def add(forecast: Forecast) -> None:
         nonlocal rows
         waiting.append(replace(forecast, xy=forecast.xy.copy(), prob=forecast.prob.copy()))  # lets its batch go
+        joint_values.add(forecast.joint)
         rows += forecast.prob.size
         if rows >= _GROUP_ROWS:
             flush()
@@ -65,11 +82,15 @@ def write_parquet(path: Path) -> Iterator[Writer]:
     with pq.ParquetWriter(path, _SCHEMA, use_dictionary=list(ID_COLUMNS), write_statistics=False) as writer:
         yield add
         flush()
+        metadata = {} if spec is None else {_DATA_SET: spec.name, _OBS_LEN: str(spec.obs_len)}
+        if joint_values in ({True}, {False}):
+            metadata[_JOINT] = str(joint_values.pop()).lower()
+        writer.add_key_value_metadata(metadata)
 
 
 @contextmanager
-def write_predictions(path: Path) -> Iterator[Writer]:
-    with atomic(path) as scratch, write_parquet(scratch) as add:
+def write_predictions(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
+    with atomic(path) as scratch, write_parquet(scratch, spec) as add:
         yield add
 
 

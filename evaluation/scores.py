@@ -1,90 +1,175 @@
-"""Scoring a stream of forecasts. Only a few numbers an agent and a scene are kept."""
+"""Scoring a stream of forecasts. Only the metrics' rows are kept: a few numbers an agent and a scene."""
 
-from array import array
-from collections import defaultdict
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from data.spec import DataSet, find_spec
 from data.vocabulary import Role
 from evaluation.forecast import Forecast
-from evaluation.metrics.displacement import MISS_M, MODES, agent_metrics, metric_names, most_probable
-from evaluation.truth import MANOEUVRES, Truth, leaves_area, manoeuvre
-from evaluation.worlds import form_worlds, world_metrics
+from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Rules
+from evaluation.score_table import ScoreTable
+from evaluation.truth import MANOEUVRES, Truth, manoeuvre
+from utils.errors import UserError, some
+from utils.resolve import resolve_role
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
 
 
 class Scores:
-    def __init__(self, data_ver: str, joint: bool, miss_m: float = MISS_M) -> None:
-        self.data_ver, self.joint, self.miss_m = data_ver, joint, miss_m
-        self.scene_ids: list[str] = []
-        self.unlabelled: list[str] = []
-        self.track_ids: list[str] = []
-        self._agents: dict[str, array] = defaultdict(partial(array, "d"))
-        self._worlds: dict[str, array] = defaultdict(partial(array, "d"))
+    """The headline metrics cover the agents that the data set scores. `joint` adds the multi-agent metrics.
+
+    Those are over the scored agents; with `agents="complete"`, over the agents that are seen at every step.
+    """
+
+    def __init__(
+        self,
+        data_ver: DataSet,
+        joint: bool,
+        miss_m: float = MISS_M,
+        *,
+        k: int | None = None,
+        agents: str = "scored",
+        metric_types: Sequence[type[Metric]] | None = None,
+    ) -> None:
+        self.spec = find_spec(data_ver)
+        self.data_ver, self.joint, self.miss_m, self.agents = self.spec.name, joint, miss_m, agents
+        self.rules = Rules(self.spec, k or self.spec.modes, miss_m)
+        if metric_types is None:
+            metric_types = [resolve_role(reference, Metric) for reference in self.spec.metrics]
+        self.metrics = [build(self.rules) for build in metric_types if joint or not build.multi_agent]
+        self.metric_names = [name for metric in self.metrics for name in metric.names]
+        if unnamed := [type(metric).__name__ for metric in self.metrics if not metric.names]:
+            raise UserError(f"the metric {some(unnamed)} has no `names`. List the keys that it gives.")
+        if twice := {name for name in self.metric_names if self.metric_names.count(name) > 1}:
+            raise UserError(f"two metrics give {some(sorted(twice))}. Rename one of them.")
+        self.table = ScoreTable()
+
+    @property
+    def scene_ids(self) -> list[str]:
+        return self.table.scene_ids
+
+    @property
+    def track_ids(self) -> list[str]:
+        return self.table.track_ids
+
+    @property
+    def unlabelled(self) -> list[str]:
+        return self.table.unlabelled
 
     def add(self, truth: Truth, forecast: Forecast) -> None:
         """The focal and scored agents must have forecasts. Others count if they have one, and are seen to the end."""
-        required = truth.role <= Role.SCORED
         if not truth.valid[0].any():
-            self.unlabelled.append(truth.scene_id)
+            self.table.unlabelled.append(truth.scene_id)
             return
+        if not (np.isfinite(forecast.xy).all() and np.isfinite(forecast.prob).all()):
+            self.table.not_finite.append(truth.scene_id)
+            return
+        together = truth.chosen("complete" if self.agents == "complete" else "scored")
+        required = together | (truth.role == Role.FOCAL)
         offered = np.array([track in forecast.track_ids for track in truth.track_ids])
-        rows = np.flatnonzero(np.where(required, truth.valid.any(1), truth.valid[:, -1] & offered))
-        chosen = forecast.take([truth.track_ids[row] for row in rows])
-        values = agent_metrics(
-            chosen.xy, chosen.prob, truth.xy[rows], truth.valid[rows], self.data_ver, MODES, self.miss_m
-        )
-        off_road = np.full(len(rows), np.nan)
-        if truth.drivable:
-            off_road = leaves_area(most_probable(chosen.xy, chosen.prob, MODES)[0], truth.drivable).mean(1)
-        moves = [MANOEUVRES.index(manoeuvre(truth.xy[row, truth.valid[row]])) for row in rows]
-        facts: dict[str, Any] = {
-            "scene": [len(self.scene_ids)] * len(rows),
-            "kind": truth.kind[rows],
-            "role": truth.role[rows],
+        counted = np.where(required, truth.valid.any(1), truth.valid[:, -1] & offered)
+        headline = truth.chosen(self.spec.agents) & counted
+
+        def rows_of(metric: Metric, agents: np.ndarray) -> Columns:
+            if not truth.valid[agents].any():
+                return {}
+            part = truth if agents.all() else truth.take(np.flatnonzero(agents))
+            rows = metric.rows(part, forecast.take(part.track_ids))
+            return _checked(metric, rows, len(part.track_ids))
+
+        scored = truth if counted.all() else truth.take(np.flatnonzero(counted))
+        manoeuvres = [manoeuvre(xy[valid]) for xy, valid in zip(scored.xy, scored.valid, strict=True)]
+        by_agent = {
+            "kind": scored.kind,
+            "role": scored.role,
+            "manoeuvre": np.array([MANOEUVRES.index(name) for name in manoeuvres]),
+            "headline": headline[counted],
         }
-        facts |= {"off_road": off_road, "manoeuvre": moves}
-        for name, column in (facts | values).items():
-            self._agents[name].extend(column)
-        self.track_ids += chosen.track_ids
-        self.scene_ids.append(truth.scene_id)
-        if self.joint:
-            actors = forecast.take([truth.track_ids[row] for row in np.flatnonzero(required)])
-            worlds, prob = form_worlds(actors.xy, actors.prob)
-            for name, pair in world_metrics(
-                worlds, prob, truth.xy[required], truth.valid[required], self.miss_m
-            ).items():
-                self._worlds[name].extend(pair)
+        by_metric = {}
+        for number, metric in enumerate(self.metrics):
+            if isinstance(metric, AgentMetric):
+                by_agent |= rows_of(metric, counted)
+            else:
+                by_metric[number] = rows_of(metric, together if metric.multi_agent else headline)
+        self.table.add(truth.scene_id, scored.track_ids, by_agent, by_metric)
 
     def column(self, name: str) -> np.ndarray:
-        """One value a scored agent: a metric, or its `scene`, `kind`, `role` or `manoeuvre`."""
-        return np.array(self._agents[name])
+        """One value a scored agent: a metric, or its `scene`, `kind`, `role`, `manoeuvre` or `headline`."""
+        return self.table.agent_column(name)
 
     @property
     def names(self) -> list[str]:
-        return metric_names(self.data_ver) + (["off_road"] if np.isfinite(self.column("off_road")).any() else [])
+        """The metrics that have a value for some agent."""
+        names = [name for metric in self.metrics if isinstance(metric, AgentMetric) for name in metric.names]
+        return [name for name in names if np.isfinite(self.column(name)).any()]
 
     def totals(self, chosen: np.ndarray, names: list[str]) -> Totals:
         """Over the chosen agents."""
-        by_scene = partial(np.bincount, self.column("scene").astype(int), minlength=len(self.scene_ids))
-        totals = {}
-        for name in names:
-            values = self.column(name)
-            counted = chosen & np.isfinite(values)
-            if counted.any():
-                totals[name] = by_scene(np.where(counted, values, 0)), by_scene(counted)
-        return totals
+        scene = self.column("scene").astype(int)[chosen]
+        return self._totals({name: (self.column(name)[chosen], scene) for name in names})
 
     def headline(self) -> Totals:
-        """The single-agent metrics of the focal agents, and the multi-agent ones."""
-        joint = {name: (np.array(pairs[0::2]), np.array(pairs[1::2])) for name, pairs in self._worlds.items()}
-        return self.totals(self.column("role") == Role.FOCAL, self.names) | joint
+        """Of the metrics that are means."""
+        totals: Totals = {}
+        for metric in self.metrics:
+            if metric.is_mean:
+                totals |= self._totals(self._headline_rows(metric))
+        return totals
+
+    def reduced(self, metric: Metric, times: np.ndarray | None = None) -> dict[str, float]:
+        """One metric's values. `times`, [scenes], counts each scene so often, as a bootstrap does."""
+        columns = self._headline_rows(metric)
+        rows = {
+            name: values if times is None else values.repeat(times[scene]) for name, (values, scene) in columns.items()
+        }
+        return metric.reduce(rows) if any(len(values) for values in rows.values()) else {}
+
+    def values(self) -> dict[str, float]:
+        """Every metric. If any forecast was not finite, none of them is."""
+        if self.table.not_finite:
+            return dict.fromkeys(self.metric_names, math.nan)
+        return {name: float(value) for metric in self.metrics for name, value in self.reduced(metric).items()}
+
+    @property
+    def agent_count(self) -> int:
+        """How many agents the headline metrics cover."""
+        return int(self.column("headline").sum()) or len(self.track_ids)
 
     def worst(self, count: int) -> dict[str, float]:
         """The scenes with the highest `minfde_k`, or `world_minfde` where the focal agents are unknown."""
         totals = self.headline()
-        errors, _ = totals.get("minfde_k") or totals["world_minfde"]
+        if not (found := totals.get("minfde_k") or totals.get("world_minfde")):
+            return {}
+        errors = found[0] / np.maximum(found[1], 1)
         return {self.scene_ids[i]: float(errors[i]) for i in np.argsort(-errors, kind="stable")[:count]}
+
+    def _headline_rows(self, metric: Metric) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Each column, and the scene of each of its rows."""
+        if not isinstance(metric, AgentMetric):
+            return self.table.metric_columns(self.metrics.index(metric))
+        chosen = self.column("headline") > 0
+        scene = self.column("scene").astype(int)[chosen]
+        return {name: (self.column(name)[chosen], scene) for name in metric.names}
+
+    def _totals(self, columns: dict[str, tuple[np.ndarray, np.ndarray]]) -> Totals:
+        totals, scenes = {}, len(self.scene_ids)
+        for name, (values, scene) in columns.items():
+            known = np.isfinite(values)
+            if known.any():
+                sums = np.bincount(scene[known], values[known], scenes)
+                totals[name] = sums, np.bincount(scene[known], minlength=scenes)
+        return totals
+
+
+def _checked(metric: Metric, rows: Columns, agents: int) -> Columns:
+    columns = {name: np.asarray(values, np.float64) for name, values in rows.items()}
+    per_agent = isinstance(metric, AgentMetric)
+    for name, values in columns.items():
+        if values.ndim != 1 or (per_agent and len(values) != agents):
+            wanted = f"one value for each of {agents} agents" if per_agent else "a vector"
+            raise UserError(f"{type(metric).__name__} gave {name} the shape {values.shape}, not {wanted}.")
+        if (per_agent or metric.is_mean) and name not in metric.names:
+            raise UserError(f"{type(metric).__name__} gave {name}, which is not among its `names`.")
+    return columns

@@ -1,31 +1,41 @@
 """The scenes that an evaluation covers: from a feature store, the published labels, or both."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from data.scene import Scene, select_agents
+from data.scene import Scene
+from data.spec import AV2
 from data.store import Store
-from data.vocabulary import HORIZONS, Kind, Role
+from data.vocabulary import Horizon, Kind, Role
+from data.window import crop
 from evaluation.path_table import PathTable
-from evaluation.truth import Truth
+from evaluation.truth import Truth, truth_of
 from utils.errors import UserError, some
 
 
-def truth_of(scene: Scene, agents: str) -> Truth:
-    tracks, future = scene.tracks.take(select_agents(scene, agents)), slice(scene.obs_len, None)
-    xy, drivable = tracks.xy[:, future] + scene.origin, [area + scene.origin for area in scene.drivable]
-    return Truth(scene.id, tracks.ids.tolist(), tracks.kind, tracks.role, xy, tracks.valid[:, future], drivable)
-
-
 class Split:
-    def __init__(self, store: Store | None, labels: Path | None, agents: str, allow_partial: bool = False) -> None:
-        self.store, self.agents, self.allow_partial = store, agents, allow_partial
-        self.data_ver = store.data_ver if store else "av2"
-        self.steps = HORIZONS[self.data_ver].pred_len
+    """`horizon` crops the scenes. Without a store they are Argoverse 2's, whose labels are the only published ones."""
+
+    def __init__(
+        self,
+        store: Store | None,
+        labels: Path | None,
+        agents: str | None,
+        allow_partial: bool = False,
+        horizon: Horizon | None = None,
+    ) -> None:
+        self.store, self.allow_partial = store, allow_partial
+        self.whole_spec = store.spec if store else AV2
+        self.spec = self.whole_spec.cropped(*horizon or self.whole_spec.horizon)
+        self.agents = agents or self.spec.agents
+        self.data_ver, self.steps = self.spec.name, self.spec.pred_len
         self.labels = PathTable(labels, ("gt_trajectory_x", "gt_trajectory_y")) if labels else None
         self.labelled = bool(self.labels or (store and store.labelled))
-        self.notes: list[str] = []
+        self.notes: list[str] = list(store.notes) if store else []
+        if self.spec != self.whole_spec:
+            self.notes.append(f"these scores are for {self.spec}, which is shorter than the data set's own")
         self.left_out: dict[str, list[str]] = {}
         if store:
             self.scene_ids = dict.fromkeys(store.positions)
@@ -47,8 +57,8 @@ class Split:
 
     def match(self, file: PathTable) -> None:
         """A file must hold these scenes and no others. With `allow_partial`, the difference is named and left out."""
-        if file.steps != self.steps:
-            raise UserError(f"{file.path} has paths of {file.steps} steps, but {self.data_ver} has {self.steps}.")
+        if file.steps != (self.whole_spec.pred_len if file is self.labels else self.steps):
+            raise UserError(f"{file.path} has paths of {file.steps} steps, but these scenes are {self.spec}.")
         faults = {
             "missing from": [name for name in self.scene_ids if name not in file.scenes],
             "surplus in": [name for name in file.scenes if name not in self.scene_ids],
@@ -62,12 +72,16 @@ class Split:
         self.notes += messages
         self.left_out |= found
 
+    def scene(self, scene_id: str) -> Scene:
+        assert self.store is not None
+        return crop(self.store.find(scene_id), *self.spec.horizon)
+
     def truth(self, scene_id: str) -> Truth:
-        known = truth_of(self.store.find(scene_id), self.agents) if self.store else None
+        known = truth_of(self.scene(scene_id), self.agents) if self.store else None
         if self.labels is None:
             assert known is not None
             return known
-        paths = {track: rows[0] for track, (rows, _) in self.labels.read(scene_id).items()}
+        paths = {track: rows[0, : self.steps] for track, (rows, _) in self.labels.read(scene_id).items()}
         if known is None:
             return self._from_labels(scene_id, paths)
         if missing := [
@@ -79,7 +93,7 @@ class Split:
             )
         xy = np.array([paths.get(track, np.zeros((self.steps, 2))) for track in known.track_ids])
         valid = np.repeat([[track in paths] for track in known.track_ids], self.steps, 1)
-        return Truth(scene_id, known.track_ids, known.kind, known.role, xy, valid, known.drivable)
+        return replace(known, xy=xy, valid=valid)
 
     def _from_labels(self, scene_id: str, paths: dict[str, np.ndarray]) -> Truth:
         if self.agents == "focal" and len(paths) > 1:

@@ -1,8 +1,12 @@
 """What happened in a scene, and the properties of it that a report groups by."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+
+from data.scene import Scene, seen_throughout, select_agents
+from data.vocabulary import Role
 
 _STATIONARY_M = 2.0
 _TURN_RAD = np.radians(20)
@@ -19,7 +23,45 @@ class Truth:
     role: np.ndarray  # [agents] of Role
     xy: np.ndarray  # [agents, future steps, 2]
     valid: np.ndarray  # [agents, future steps]
-    drivable: list[np.ndarray] = field(default_factory=list)
+    drivable: list[np.ndarray] = field(default_factory=list)  # polygons, each [points, 2]
+    complete: np.ndarray | None = None  # [agents]: whether each is seen at every step; by default, every future one
+    scene: Scene | None = None  # all of it, where it is at hand. Its positions are measured from its origin
+
+    def take(self, rows: np.ndarray) -> "Truth":
+        return replace(
+            self,
+            track_ids=[self.track_ids[row] for row in rows],
+            kind=self.kind[rows],
+            role=self.role[rows],
+            xy=self.xy[rows],
+            valid=self.valid[rows],
+            complete=None if self.complete is None else self.complete[rows],
+        )
+
+    def chosen(self, agents: str) -> np.ndarray:
+        """Which of these agents are `focal`, `scored` or `complete`; or `all`: [agents]."""
+        if agents == "complete":
+            return np.asarray(self.valid.all(1)) if self.complete is None else self.complete
+        return self.role <= {"focal": Role.FOCAL, "scored": Role.SCORED, "all": Role.FRAGMENT}[agents]
+
+
+def truth_of(scene: Scene, agents: str) -> Truth:
+    tracks, rows = scene.tracks, select_agents(scene, agents)
+    return Truth(
+        scene_id=scene.id,
+        track_ids=tracks.ids[rows].tolist(),
+        kind=tracks.kind[rows],
+        role=tracks.role[rows],
+        xy=tracks.xy[rows, scene.obs_len :] + scene.origin,
+        valid=tracks.valid[rows, scene.obs_len :],
+        complete=seen_throughout(tracks.valid, scene.obs_len)[rows],
+        **surroundings(scene),
+    )
+
+
+def surroundings(scene: Scene) -> dict[str, Any]:
+    """The fields of a `Truth` that are not about its agents."""
+    return {"drivable": [area + scene.origin for area in scene.drivable], "scene": scene}
 
 
 def manoeuvre(path: np.ndarray) -> str:

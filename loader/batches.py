@@ -11,7 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from data.batch import Batch
 from data.dataset import SceneDataset
+from data.spec import Spec
+from data.store import Store
 from loader.prefetch import CudaFetcher
 from loader.sampler import Share
 from utils.distributed import World
@@ -42,6 +45,18 @@ def share_cores(world: World, workers: int | None) -> int:
     return default if workers is None else workers
 
 
+def spec_of(dataset: Any) -> Spec | None:
+    """The data set that a PyTorch data set gives scenes of, if it says, or has a store that does."""
+    candidates = (getattr(owner, "spec", None) for owner in (dataset, getattr(dataset, "store", None)))
+    return next((spec for spec in candidates if isinstance(spec, Spec)), None)
+
+
+def scene_store(dataset: Any) -> Store | None:
+    """The store of a data set whose batches are a `Batch`, or a subclass. Its forecasts can be written and drawn."""
+    store = getattr(dataset, "store", None)
+    return store if isinstance(store, Store) and isinstance(dataset.collate_fn([dataset[0]]), Batch) else None
+
+
 class Batches(Dataset[Any]):
     """One or more data sets end to end, indexed by a rank's share of a step."""
 
@@ -69,7 +84,8 @@ class Batches(Dataset[Any]):
     def __getitem__(self, share: Share) -> tuple[Share, list[Any]] | UserError:
         try:
             collate = self.datasets[0].collate_fn
-            return share, [collate([self._sample(index, share.epoch) for index in hand]) for hand in share.hands]
+            samples = [[self._sample(index, share.epoch) for index in scenes] for scenes in share.micro_batches]
+            return share, [collate(micro_batch) for micro_batch in samples]
         except UserError as error:
             return error  # raised in a worker, it would come back buried in a traceback
 

@@ -12,13 +12,14 @@ from data.batch import Batch
 from evaluation.attack import Attack
 from evaluation.ensemble import ensemble
 from evaluation.forecast import Forecast
+from evaluation.from_batch import Rows, split_scenes
 from evaluation.predictions import PredictionFile
 from evaluation.split import Split
 from evaluation.truth import Truth
 from loader.batches import Batches
 from loader.loader import Loader, count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
-from loader.pipeline import Pipeline, Rows, require_finite, split_scenes
+from loader.pipeline import Pipeline, require_finite
 from utils.distributed import World
 from utils.errors import UserError
 from utils.gather import dict_gather_v1
@@ -38,7 +39,21 @@ def from_file(file: PredictionFile, truth: Truth) -> Forecast:
 
 def from_files(files: list[PredictionFile], split: Split) -> Iterator[Item]:
     for truth in map(split.truth, split.scene_ids):
-        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files])}
+        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files], split.spec.modes)}
+
+
+def by_scene(variants: dict[str, list[Rows]], modes: int) -> list[dict[str, Forecast]]:
+    """From each variant's ensemble members, as rows, to one forecast for each scene and variant.
+
+    The variants are the forecasts under test and, with --attack, those of the two disturbed inputs.
+    """
+    forecasts: dict[str, list[Forecast]] = {}
+    for variant, members in variants.items():
+        scenes_of_member = [split_scenes(rows) for rows in members]
+        members_of_scene = zip(*scenes_of_member, strict=True)
+        forecasts[variant] = [ensemble(same_scene, modes) for same_scene in members_of_scene]
+    scenes = range(len(forecasts[MAIN]))
+    return [{variant: forecasts[variant][scene] for variant in variants} for scene in scenes]
 
 
 def load_network(loader: Loader) -> Any:
@@ -65,9 +80,8 @@ class Models:
         self.parameters = sum(count_parameters(pipeline) for pipeline in self.pipelines)
         self.attack = None
         if args.attack is not None:
-            attack = Attack(
-                self.pipelines[0], loaders[0].config["net"]["g_obs_len"], args.attack, batch_size, args.seed
-            )
+            spec = loaders[0].spec
+            attack = Attack(self.pipelines[0], spec.obs_len, args.attack, batch_size, args.seed, spec.step_s)
             self.attack = wrap_attack_multi_gpu(attack, args.device_ids)
         self.pipelines = [wrap_pipeline_multi_gpu(pipeline, args.device_ids) for pipeline in self.pipelines]
         self._timings: list[tuple[float, int]] = []
@@ -75,17 +89,20 @@ class Models:
     def run(self, batches: Batches, split: Split, workers: int) -> Iterator[Item]:
         """All ranks go round the same number of times, with or without a batch."""
         world = self.world
+        rounds = math.ceil(len(batches) / (self.batch_size * world.size))
         with batches.stream(batches.in_order(self.batch_size, world), world.device, workers) as stream:
-            for _ in range(math.ceil(len(batches) / (self.batch_size * world.size))):
-                item = next(stream, None)
-                parts = world.collect(item and to_device(self._predict(item[1][0]), "cpu"))
+            for _ in range(rounds):
+                own = None
+                if (item := next(stream, None)) is not None:
+                    _, (batch,) = item
+                    own = to_device(self._predict(batch), "cpu")
+                from_ranks = [variants for variants in world.collect(own) if variants is not None]
                 if not world.is_main:
                     continue
-                merged = dict_gather_v1([part for part in parts if part], -1)
-                scenes = {label: zip(*map(split_scenes, members), strict=True) for label, members in merged.items()}
-                for variants in zip(*scenes.values(), strict=True):
-                    if (scene_id := variants[0][0].scene_id) in split.scene_ids:
-                        yield split.truth(scene_id), dict(zip(scenes, map(ensemble, variants), strict=True))
+                for forecasts in by_scene(dict_gather_v1(from_ranks, "cpu"), split.spec.modes):
+                    scene_id = forecasts[MAIN].scene_id
+                    if scene_id in split.scene_ids:
+                        yield split.truth(scene_id), forecasts
 
     @torch.no_grad()
     def _predict(self, batch: Batch) -> dict[str, list[Rows]]:

@@ -10,7 +10,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from loader.config import Config
+from data.dataset import SceneDataset
+from data.scene_list import SceneList
+from data.shared_keys import SharedKeys
+from data.spec import Spec, find_spec
+from data.store import Store
+from evaluation.evaluator import TrajPredictionEvaluator
+from loader.config import SECTIONS, Config
+from models.base import Forecaster
 from utils.checkpoint import Checkpoint, check_weights, load_checkpoint
 from utils.errors import UserError, nearest
 from utils.flags import RECIPE_DEFAULTS, SPLITS
@@ -47,6 +54,27 @@ class Loader:
         else:
             raise UserError("name a config with --adv_cfg_path, such as config.lanecast_av1_cfg, or give --model_path.")
         return config.overridden(getattr(self.args, "set", None) or ())
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The data set that the config is for, with the config's numbers of steps."""
+        stored = (self.checkpoint or {}).get("spec")
+        trained_on = find_spec(stored) if stored else None
+        keys = SharedKeys.read(self.config["net"])
+        name = self.config["eval"].get("data_ver") or (trained_on.name if trained_on else "a data set with no name")
+        return keys.spec(str(name), trained_on)
+
+    @property
+    def reads_whole_map(self) -> bool:
+        """Whether the network, or the config, asks for the whole map in the batch."""
+        network = self.config.named_class("net")
+        return bool(self.config["dataset"].get("whole_map") or getattr(network, "whole_map", False))
+
+    def check_config(self) -> None:
+        """Every section at once, so that a wrong value stops a run before it starts."""
+        warnings = [warning for section in SECTIONS for warning in self.config.check(section)]
+        for warning in warnings + self.config.check_recipe():
+            self.print(f"warning: {warning}")
 
     def setting(self, name: str) -> Any:
         """A flag's value; else the recipe's; else the default."""
@@ -88,13 +116,44 @@ class Loader:
         """Beyond the usual arguments, a data set gets those keys of its config that its constructor names."""
         if not self.args.features_dir:
             raise UserError("name the folder that preprocess.py wrote with --features_dir.")
-        cfg, build = self.config["dataset"], self.config.named_class("dataset")
+        folder = os.path.join(self.args.features_dir, split, "")
+        dataset = self._build_dataset(self.config.named_class("dataset"), folder, split, training, options)
+        store = getattr(dataset, "store", None)
+        if isinstance(store, Store):
+            self._require_fit(store)
+            if self.reads_whole_map:
+                store.read_whole_map()
+        return dataset
+
+    def get_scenes(self, scenes: SceneList, agents: str) -> SceneDataset:
+        """The config's data set over scenes in memory, if it derives from ours; else ours."""
+        build = self.config.named_class("dataset")
+        dataset = self._build_dataset(build if issubclass(build, SceneDataset) else SceneDataset, scenes, "test")
+        dataset.agents = agents
+        return dataset
+
+    def _build_dataset(
+        self, build: type, place: str | SceneList, split: str, training: bool = False, options: dict | None = None
+    ) -> Any:
+        cfg = self.config["dataset"]
         usual = {"mode": split, "obs_len": cfg["g_obs_len"], "pred_len": cfg["g_pred_len"], "verbose": self.verbose}
         if split != "test":
             usual["aug"] = training and bool(self.setting("data_aug"))
-        named = list(inspect.signature(build).parameters)[1:]
-        extra = {key: value for key, value in (cfg | options).items() if key in named}
-        return build(os.path.join(self.args.features_dir, split, ""), **extra | usual)
+        given = cfg | (options or {})
+        extra = {key: given[key] for key in list(inspect.signature(build).parameters)[1:] if key in given}
+        return build(place, **extra | usual)
+
+    def _require_fit(self, store: Store) -> None:
+        """A config of the user's own may name no data set and no rate. Then it is taken at its word."""
+        cfg = self.config["dataset"]
+        if not issubclass(self.config.named_class("net"), Forecaster):
+            cfg.setdefault("g_step_s", store.spec.step_s)
+        wanted = SharedKeys.read(cfg).spec(str(self.config["eval"].get("data_ver", store.data_ver)))
+        if not store.spec.serves(wanted):
+            raise UserError(
+                f"{store.folder} holds {store.data_ver} features: {store.spec}. The config is for {wanted}. Use a "
+                f"config for {store.data_ver}, or set eval.data_ver, g_obs_len, g_pred_len and g_step_s to match."
+            )
 
     def build_network(self, device: torch.device) -> Any:
         """The bare network, with fresh weights, checked against the checkpoint."""
@@ -127,7 +186,24 @@ class Loader:
         return loss_fn.to(self.device) if isinstance(loss_fn, nn.Module) else loss_fn
 
     def get_evaluator(self) -> Any:
-        return self.config.named_class("eval")(self.config["eval"])
+        build = self.config.named_class("eval")
+        return build(self._our_eval_cfg() if issubclass(build, TrajPredictionEvaluator) else self.config["eval"])
+
+    def get_scoring(self) -> TrajPredictionEvaluator:
+        """The holder of the config's metrics: its evaluator if that derives from ours, and else ours."""
+        build = self.evaluator_type()
+        is_ours = build is not None and issubclass(build, TrajPredictionEvaluator)
+        return self.get_evaluator() if is_ours else TrajPredictionEvaluator(self._our_eval_cfg())
+
+    def evaluator_type(self) -> type | None:
+        """None if it cannot be found. A checkpoint that was passed on without its evaluator can still be scored."""
+        try:
+            return self.config.named_class("eval")
+        except UserError:
+            return None
+
+    def _our_eval_cfg(self) -> dict[str, Any]:
+        return self.config["eval"] | {"config_folder": self.config.folder}
 
     def get_optimizer(self, model: nn.Module) -> Optimizer:
         cfg = self.config["opt"]

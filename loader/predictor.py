@@ -1,5 +1,6 @@
 """Forecasts from other code."""
 
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,21 +8,33 @@ from typing import Any
 
 import torch
 
-from data.collate import Sample, collate
-from data.scene import Scene, select_agents
-from data.vocabulary import HORIZONS, Horizon
+from data.batch import Batch
+from data.collate import batch_of
+from data.scene import Scene
+from data.scene_list import SceneList
+from data.spec import Spec
+from data.vocabulary import Horizon
+from data.window import crop
 from evaluation.forecast import Forecast
+from evaluation.from_batch import split_scenes
 from loader.loader import Loader
-from loader.pipeline import Pipeline, require_finite, split_scenes
+from loader.pipeline import Pipeline, require_finite
 from utils.distributed import choose_device
 from utils.errors import UserError
 
 
 class Predictor:
-    """`Predictor.from_checkpoint("best.tar").predict(Scene.from_path("2645.csv"))`"""
+    """`Predictor.from_checkpoint("best.tar").predict(Scene.from_path("2645.csv"))`
 
-    def __init__(self, net: Any, horizon: Horizon, device: torch.device | str = "cpu") -> None:
+    With the `loader` that built the network, it knows the model's data set, and makes batches as training did.
+    """
+
+    def __init__(
+        self, net: Any, horizon: Horizon, device: torch.device | str = "cpu", loader: Loader | None = None
+    ) -> None:
         self.net, self.horizon = net.eval(), horizon
+        self.spec: Spec | None = loader.spec if loader else None
+        self._loader = loader
         self._pipeline = Pipeline(net, torch.device(device))
 
     @classmethod
@@ -31,22 +44,46 @@ class Predictor:
         """A checkpoint in SIMPL's format needs `adv_cfg_path`. The default device is CUDA where there is one."""
         loader = Loader(Namespace(adv_cfg_path=adv_cfg_path), device or choose_device(None), verbose=False)
         loader.set_resume(path)
-        cfg = loader.config["net"]
-        return cls(loader.get_model(), Horizon(cfg["g_obs_len"], cfg["g_pred_len"]), loader.device)
+        return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)
 
     def predict(self, scene: Scene, agents: str = "all") -> Forecast:
-        """In the city frame, the focal agent first. `agents` is `focal`, `scored` or `all`."""
+        """In the city frame, the focal agent first. `agents` is `focal`, `scored`, `complete` or `all`."""
         return self.predict_batch([scene], agents)[0]
 
     __call__ = predict
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
-        for scene in scenes:
-            if HORIZONS[scene.data_ver] != self.horizon:
-                raise UserError(
-                    f"scene {scene.id} has data_ver {scene.data_ver!r}, but the model observes {self.horizon.obs_len} "
-                    f"steps and predicts {self.horizon.pred_len}. Use a checkpoint of that data set."
-                )
-        samples = [Sample(scene, select_agents(scene, agents)) for scene in scenes]
-        return split_scenes(require_finite(self._pipeline(collate(samples)))) if samples else []
+        if not scenes:
+            return []
+        scene_list = SceneList([self._fitted(scene) for scene in scenes])
+        if self._loader.reads_whole_map if self._loader else getattr(self.net, "whole_map", False):
+            scene_list.read_whole_map()
+        batch = self._batch_as_in_training(scene_list, agents)
+        if batch is None:
+            batch = batch_of([scene_list[i] for i in range(len(scenes))], agents)
+        return split_scenes(require_finite(self._pipeline(batch)))
+
+    def _fitted(self, scene: Scene) -> Scene:
+        if not (scene.spec.serves(self.spec) if self.spec else scene.spec.horizon == self.horizon):
+            model = self.spec or f"{self.horizon.obs_len} steps observed and {self.horizon.pred_len} predicted"
+            raise UserError(
+                f"scene {scene.id} is of {scene.spec}, but the model is for {model}. Use a checkpoint of that data set."
+            )
+        return crop(scene, *self.horizon)
+
+    def _batch_as_in_training(self, scenes: SceneList, agents: str) -> Batch | None:
+        """From the config's own data set class, so that the batch has whatever fields the user added to it."""
+        if self._loader is None:
+            return None
+        try:
+            dataset = self._loader.get_scenes(scenes, agents)
+            batch = dataset.collate_fn([dataset[i] for i in range(len(scenes))])
+            if isinstance(batch, Batch) and list(batch.ids) == scenes.column("id").tolist():
+                return batch
+            fault = "it did not give a Batch of them"
+        except Exception as error:  # it is the user's class, which may need its folder, or not be here at all
+            fault = f"{type(error).__name__}: {error}"
+        name = self._loader.config["dataset"]["dataset"]
+        warnings.warn(f"{name} cannot take scenes in memory ({fault}), so the network gets a plain Batch", stacklevel=3)
+        return None

@@ -33,10 +33,15 @@ class Progress:
 class Share(NamedTuple):
     """One rank's part of a step."""
 
-    hands: list[list[int]]  # the scenes of each micro-batch
-    weights: list[float]  # each hand's share of the step's scenes; 0 for a filler, which only keeps ranks in step
+    hands: list[list[int]]  # the released name of `micro_batches`
+    weights: list[float]  # each micro-batch's share of the step's scenes; 0 for a filler, which keeps ranks in step
     epoch: int
     fraction: float  # of the epoch, before this step
+
+    @property
+    def micro_batches(self) -> list[list[int]]:
+        """The scenes of each."""
+        return self.hands
 
 
 class Sampler:
@@ -49,36 +54,52 @@ class Sampler:
         self.scenes_a_step = batch_size * accumulate * ranks
 
     def steps(self, progress: Progress) -> list[np.ndarray]:
-        """The scenes of each step that is left in the epoch."""
+        """The scenes of each step that is left in the epoch.
+
+        A resume may have changed the scenes a step. So the epoch is played again, stretch by stretch: at each change
+        the scenes not yet used are grouped afresh, and the steps that were taken are struck off.
+        """
         seed = [self.seed, progress.epoch]
-        batches, size = [np.random.default_rng(seed).permutation(len(self.sizes))], 0
-        for batch, done in (*progress.stretches, (self.scenes_a_step, 0)):
-            if batches and batch != size:
-                batches, size = self._group(np.concatenate(batches), batch, np.random.default_rng([*seed, 1])), batch
-            batches = batches[done:]
-        return batches
+        shuffled = np.random.default_rng(seed).permutation(len(self.sizes))
+        steps_left, grouped_by = [shuffled], None
+        for scenes_a_step, steps_taken in (*progress.stretches, (self.scenes_a_step, 0)):
+            if steps_left and scenes_a_step != grouped_by:
+                unused = np.concatenate(steps_left)
+                steps_left = self._group(unused, scenes_a_step, np.random.default_rng([*seed, 1]))
+                grouped_by = scenes_a_step
+            steps_left = steps_left[steps_taken:]
+        return steps_left
 
     def shares(self, progress: Progress, epochs: int) -> Iterator[Share]:
         """This rank's work from here to the end of the run."""
-        hands = self.ranks * self.accumulate
         while progress.epoch < epochs:
             steps = self.steps(progress)
-            left = sum(len(scenes) for scenes in steps)
+            scenes_left = sum(len(scenes) for scenes in steps)
             for scenes in steps:
-                turn = np.arange(len(scenes)) % (2 * hands)
-                seat = np.minimum(turn, 2 * hands - 1 - turn)  # dealt there and back, which evens out the sizes
-                mine = [scenes[seat == hand].tolist() for hand in range(self.rank, hands, self.ranks)]
-                weights = [len(hand) / len(scenes) for hand in mine]
-                filled = [hand or [int(scenes[-1])] for hand in mine]
-                yield Share(filled, weights, progress.epoch, 1 - left / len(self.sizes))
-                left -= len(scenes)
+                yield self._share(scenes, progress.epoch, 1 - scenes_left / len(self.sizes))
+                scenes_left -= len(scenes)
             progress = progress.next_epoch()
 
-    def _group(self, order: np.ndarray, batch: int, random: np.random.Generator) -> list[np.ndarray]:
-        even = np.array_split(order, math.ceil(len(order) / batch))  # no tiny last step
-        batches = []
-        for start in range(0, len(even), _POOL_STEPS):
-            group = even[start : start + _POOL_STEPS]
-            pool = np.concatenate(group)
-            batches += np.array_split(pool[np.argsort(-self.sizes[pool], kind="stable")], len(group))
-        return [batches[i] for i in random.permutation(len(batches))]
+    def _share(self, scenes: np.ndarray, epoch: int, fraction: float) -> Share:
+        own_parts = split_evenly(scenes, self.ranks * self.accumulate)[self.rank :: self.ranks]
+        weights = [len(part) / len(scenes) for part in own_parts]
+        filler = [int(scenes[-1])]  # the smallest scene, for a part that got none
+        return Share([part.tolist() or filler for part in own_parts], weights, epoch, fraction)
+
+    def _group(self, scenes: np.ndarray, scenes_a_step: int, random: np.random.Generator) -> list[np.ndarray]:
+        """Into steps of similar scenes, each sorted from its largest down, in a random order."""
+        unsorted_steps = np.array_split(scenes, math.ceil(len(scenes) / scenes_a_step))  # no tiny last step
+        steps = []
+        for start in range(0, len(unsorted_steps), _POOL_STEPS):
+            pooled_steps = unsorted_steps[start : start + _POOL_STEPS]
+            pool = np.concatenate(pooled_steps)
+            largest_first = pool[np.argsort(-self.sizes[pool], kind="stable")]
+            steps += np.array_split(largest_first, len(pooled_steps))
+        return [steps[i] for i in random.permutation(len(steps))]
+
+
+def split_evenly(scenes: np.ndarray, count: int) -> list[np.ndarray]:
+    """Split scenes, sorted by size, into parts of similar cost. Three parts take them in the order 0 1 2 2 1 0 0."""
+    turn = np.arange(len(scenes)) % (2 * count)
+    part = np.minimum(turn, 2 * count - 1 - turn)
+    return [scenes[part == number] for number in range(count)]

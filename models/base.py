@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from data.batch import Batch
+from data.shared_keys import SharedKeys
 from utils.tensors import to_device
 
 Tensors = dict[str, Tensor]
@@ -24,12 +25,14 @@ class Forecaster(nn.Module):
     """
 
     uses_every_parameter = False  # if every step does, DDP need not search for the unused ones
+    whole_map = False  # whether it reads `Batch.map`, or the source's details that come with it
+    joint: bool | None = None  # whether mode k of all a scene's agents is one world; see `Forecast.joint`
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
-        self.num_modes: int = cfg["g_num_modes"]
-        self.obs_len: int = cfg["g_obs_len"]
-        self.pred_len: int = cfg["g_pred_len"]
+        shared = SharedKeys.read(cfg)
+        self.num_modes, self.step_s = shared.g_num_modes, shared.g_step_s
+        self.obs_len, self.pred_len = shared.g_obs_len, shared.g_pred_len
         self.register_buffer("_place", torch.zeros(0), persistent=False)  # follows `.to`, even without weights
 
     @property

@@ -1,28 +1,40 @@
 """The baseline without weights, and the shortest example of a network and a loss."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from data.batch import Batch, first_rows
 from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
-from utils.geometry import at_step, last_seen, length
+from utils.geometry import at_step, length
+from utils.masks import last_seen
+from utils.settings import Count, Settings
+
+
+@dataclass(frozen=True)
+class ConstantVelocitySettings(Settings):
+    section = "net"
+
+    window: Count = 5  # in steps; 1 repeats the last step
 
 
 class ConstantVelocity(Forecaster):
     """Every mode keeps the mean velocity of the last `window` steps."""
 
+    settings_type = ConstantVelocitySettings
+    joint = False
+
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.window: int = cfg.get("window", 5)
+        self.window = ConstantVelocitySettings.read(cfg).window
 
     def build_inputs(self, data: Batch) -> Tensors:
         scene, agent = data.targets.unbind(1)
         xy, valid = data.observed.xy[scene, agent], data.observed.valid[scene, agent]
         last = last_seen(valid)
-        first = (
-            (valid & (torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window)).byte().argmax(1)
-        )
+        in_window = torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window
+        first = (valid & in_window).byte().argmax(1)
         stride = (at_step(xy, last) - at_step(xy, first)) / (last - first).clamp_min(1)[:, None]
         anchor = at_step(xy, last) + stride * (self.obs_len - 1 - last)[:, None]
         focal = first_rows(data.target_counts, self.device)

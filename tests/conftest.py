@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 import train
-from data.readers.sources import find_splits
+from data.readers.argoverse import find_splits
 from data.store.writer import write_store
 from data.synthetic.raw import write_raw
 from data.synthetic.source import synthetic_splits

@@ -13,10 +13,8 @@ import pytest
 import torch
 
 import eval as eval_script
-from data.collate import Sample, collate
-from data.scene import select_agents
+from data.spec import HORIZONS
 from data.store import record
-from data.vocabulary import HORIZONS
 from loader import Loader, Predictor
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -40,10 +38,6 @@ def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train"
 
 def predictor_for(model, data_ver):
     return Predictor(loader_for(model, data_ver).get_model(), HORIZONS[data_ver])
-
-
-def batch_of(scenes, agents="all"):
-    return collate([Sample(scene, select_agents(scene, agents)) for scene in scenes])
 
 
 def moved(scene, angle, shift):

@@ -70,7 +70,8 @@ class Monitor:
             row[name] = torch.stack([values[name] for values in taken if name in values]).mean()
         cuda = self.world.device.type == "cuda"
         row["peak_memory_mb"] = torch.cuda.max_memory_allocated() / 2**20 if cuda else peak_memory_mb()
-        row["scenes_per_s"] = self.world.size * sum(len(hand) for o in outcomes for hand in o.scenes) / elapsed_s
+        scenes = sum(len(micro_batch) for outcome in outcomes for micro_batch in outcome.scenes)
+        row["scenes_per_s"] = self.world.size * scenes / elapsed_s
         row["data_wait_share"] = self._waited_s / elapsed_s
         rows = self.world.gather(dict(row))
         means = {name: sum(other.get(name, 0) for other in rows) / len(rows) for name in row}
@@ -80,13 +81,10 @@ class Monitor:
         self._restart_clock()
 
     def _report_skip(self, outcome: Outcome, number: int) -> None:
-        hands = [
-            hand
-            for part in self.world.gather(list(zip(outcome.scenes, outcome.finite.tolist(), strict=True)))
-            for hand in part
-        ]
-        guilty = [name for names, finite in hands if not finite for name in names]
-        scenes = some(guilty or [name for names, _ in hands for name in names], 64)
+        own = list(zip(outcome.scenes, outcome.finite.tolist(), strict=True))
+        micro_batches = [micro_batch for rank in self.world.gather(own) for micro_batch in rank]
+        guilty = [name for names, finite in micro_batches if not finite for name in names]
+        scenes = some(guilty or [name for names, _ in micro_batches for name in names], 64)
         self.logger.print(
             f"step {number} skipped: the {'loss' if guilty else 'gradient'} is not finite in scenes {scenes}"
         )

@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from data.spec import Spec
 from loader.config import Config
 from loader.loader import Loader
 from loader.sampler import Progress
@@ -69,9 +70,11 @@ class Run:
                 raise UserError(f"{folder} has lost its last.tar. Resume with --model_path {held}.")
         return folder, bool(args.resume and checkpoint), args.model_path, checkpoint
 
-    def open(self, data: dict[str, str], settings: dict[str, Any]) -> None:
+    def open(self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None) -> None:
         """Compare this run with the one that it resumes, then claim the folder."""
         self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
+        if spec is not None:
+            self._facts["spec"] = spec.stored()
         notes = self._compare(data, settings) if "format" in self.saved else []
         self.folder = self.world.on_main(self._claim)
         self.logger.print(f"run folder: {self.folder}")
@@ -118,11 +121,12 @@ class Run:
             raise UserError(f"another train.py is using {folder}. Stop it, or choose another --output_dir.") from None
         return lock
 
-    def record(self, metrics: dict[str, float], rank_metric: str) -> bool:
+    def record(self, metrics: dict[str, float], rank_metric: str, higher_is_better: bool = False) -> bool:
         """Note a validation of the epoch that has just ended. Returns whether it is the best so far."""
-        best = min((row.get(rank_metric, math.inf) for row in self.history if row["best"]), default=math.inf)
+        sign = -1 if higher_is_better else 1
+        earlier = [row[rank_metric] for row in self.history if row["best"] and row.get(rank_metric) is not None]
+        is_best = sign * metrics[rank_metric] < min((sign * value for value in earlier), default=math.inf)
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        is_best = metrics[rank_metric] < best
         self.history.append({"epoch": self.progress.epoch, "step": self.progress.step, "best": is_best} | finite)
         return is_best
 

@@ -1,7 +1,7 @@
 """One optimiser step, with the same gradient however its scenes are split over ranks and micro-batches."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loader.batches import seed_everything
 from loader.loader import unwrap
-from loader.pipeline import autocast
+from loader.pipeline import autocast, run_network
 from loader.sampler import Share
 from models.base import MeanLoss
 from utils.distributed import World
@@ -41,84 +41,91 @@ class Step:
 
     def __call__(self, share: Share, batches: list[Any], number: int) -> Outcome:
         self.optimizer.set_epoch(share.epoch, share.fraction)
-        before = [self.net.get_buffer(name).clone() for name in self._buffers]
+        buffers = self._copy_buffers()
         losses, finite = self.backward(share, batches, number)
         self.scaler.unscale_(self.optimizer.opt)
         self.optimizer.step()
         self.scaler.update()
-        for name, old in zip(self._buffers, before, strict=True):  # a skipped step must not reach batch norm either
-            buffer = self.net.get_buffer(name)
-            buffer.copy_(torch.where(self.optimizer.grad_norm.isfinite(), buffer, old))
+        skipped = ~self.optimizer.grad_norm.isfinite()
+        self._restore_buffers(buffers, skipped)  # a skipped step must not reach batch norm either
         if self.average:
             self.average.update(number)
-        names = [
-            [str(n) for n in getattr(b, "ids", [f"#{i}" for i in hand])]
-            for b, hand in zip(batches, share.hands, strict=True)
-        ]
+        names = [_scene_names(batch, scenes) for batch, scenes in zip(batches, share.micro_batches, strict=True)]
         return Outcome(losses, self.optimizer.grad_norm, finite, names)
 
     def backward(self, share: Share, batches: list[Any], number: int) -> tuple[dict[str, Tensor], Tensor]:
-        """Leave the gradient of the whole step's loss on the parameters."""
+        """Leave the gradient of the whole step's loss on the parameters.
+
+        Returns this rank's part of each loss, and whether each micro-batch's loss was finite.
+        """
         self.optimizer.zero_grad()
-        by_terms = offers_terms(self.loss_fn)
-        totals = self._count_ahead(share, batches, number) if by_terms and len(batches) > 1 else None
-        losses: dict[str, Tensor] = {}
+        # A micro-batch's loss is divided by the counts of the whole step, so with several they are needed first.
+        needs_counts = offers_terms(self.loss_fn) and len(batches) > 1
+        step_counts = self._count_ahead(share, batches, number) if needs_counts else None
+        totals: dict[str, Tensor] = {}
         finite = []
-        for i, (batch, weight) in enumerate(zip(batches, share.weights, strict=True)):
-            quiet = self.model is not self.net and i < len(batches) - 1
-            with self.model.no_sync() if quiet else nullcontext():
-                out = self._forward(self.model, batch, number, i)
-                if by_terms:
-                    parts = self._weigh_terms(self.loss_fn.terms(out, batch), weight > 0, totals)
-                else:
-                    with autocast(self.world.device, self.precision):
-                        parts = {
-                            name: value * weight * self.world.size for name, value in self.loss_fn(out, batch).items()
-                        }
-                loss = parts["loss"]
-                poison = 1 + 0 * loss.detach()  # a loss that is not finite spoils the gradient, which all ranks share
-                self.scaler.scale(loss * poison).backward()
+        for micro, (batch, weight) in enumerate(zip(batches, share.weights, strict=True)):
+            with self._exchanging_gradients(micro == len(batches) - 1):
+                out = self._forward(self.model, batch, number, micro)
+                losses = self._weighted_losses(out, batch, weight, step_counts)
+                loss = losses["loss"]
+                one_or_nan = 1 + 0 * loss.detach()  # so a loss that is not finite spoils every rank's gradient
+                self.scaler.scale(loss * one_or_nan).backward()
             finite.append(loss.detach().isfinite().all())
-            for name, value in parts.items():
-                losses[name] = losses.get(name, 0) + torch.as_tensor(value).detach().float().mean()
-        return losses, torch.stack(finite)
+            for name, value in losses.items():
+                totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach().float().mean()
+        return totals, torch.stack(finite)
 
     def rehearse(self, share: Share, batches: list[Any], number: int) -> None:
         """DDP regroups gradients after its first pass, which changes the order of sums over three or more ranks."""
-        with self._buffers_kept():
-            self.backward(share, batches, number)
+        buffers = self._copy_buffers()
+        self.backward(share, batches, number)
+        self._restore_buffers(buffers)
+
+    def _exchanging_gradients(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Ranks exchange gradients once a step, with its last micro-batch."""
+        is_ddp = self.model is not self.net
+        return self.model.no_sync() if is_ddp and not is_last else nullcontext()
 
     def _forward(self, model: Any, batch: Any, number: int, micro: int) -> Any:
         seed_everything(self.seed, number, self.world.rank, micro, 1)
-        inputs = self.net.pre_process(batch)
-        with autocast(self.world.device, self.precision):
-            return model(inputs)
+        return run_network(self.net, batch, self.world.device, self.precision, model)
 
-    def _weigh_terms(self, terms: dict[str, Any], real: bool, totals: Tensor | None) -> dict[str, Tensor]:
-        """DDP averages over ranks, so a local sum is scaled by their number over the global count."""
-        if totals is None:
-            totals = self.world.sum(_counts(terms) * real)
-        scales = real * self.world.size / torch.where(totals > 0, totals, 1)
-        parts = {name: total * scale for (name, (total, _)), scale in zip(terms.items(), scales, strict=True)}
-        return parts | {"loss": torch.stack(list(parts.values())).sum()}
+    def _weighted_losses(self, out: Any, batch: Any, weight: float, step_counts: Tensor | None) -> dict[str, Tensor]:
+        """A micro-batch's part of the step's losses, times the number of ranks, since DDP averages over them."""
+        if not offers_terms(self.loss_fn):  # it gives the batch's means, which are weighted by scenes
+            with autocast(self.world.device, self.precision):
+                return {name: mean * weight * self.world.size for name, mean in self.loss_fn(out, batch).items()}
+        terms = self.loss_fn.terms(out, batch)
+        is_real = weight > 0  # and not a filler
+        if step_counts is None:
+            step_counts = self.world.sum(_counts(terms) * is_real)
+        scales = is_real * self.world.size / torch.where(step_counts > 0, step_counts, 1)  # [terms]
+        losses = {name: total * scale for (name, (total, _)), scale in zip(terms.items(), scales, strict=True)}
+        return losses | {"loss": torch.stack(list(losses.values())).sum()}
 
     @torch.no_grad()
     def _count_ahead(self, share: Share, batches: list[Any], number: int) -> Tensor:
+        """Each term's count over all ranks and micro-batches: [terms]."""
+        buffers = self._copy_buffers()
         counts = []
-        with self._buffers_kept():
-            for i, (batch, weight) in enumerate(zip(batches, share.weights, strict=True)):
-                count = self.loss_fn.counts(batch)
-                if count is None:
-                    count = _counts(self.loss_fn.terms(self._forward(self.net, batch, number, i), batch))
-                counts.append(count * (weight > 0))
+        for micro, (batch, weight) in enumerate(zip(batches, share.weights, strict=True)):
+            count = self.loss_fn.counts(batch)
+            if count is None:  # the data alone do not settle it
+                out = self._forward(self.net, batch, number, micro)
+                count = _counts(self.loss_fn.terms(out, batch))
+            counts.append(count * (weight > 0))
+        self._restore_buffers(buffers)
         return self.world.sum(torch.stack(counts).sum(0))
 
-    @contextmanager
-    def _buffers_kept(self) -> Iterator[None]:
-        before = [self.net.get_buffer(name).clone() for name in self._buffers]
-        yield
-        for name, old in zip(self._buffers, before, strict=True):
-            self.net.get_buffer(name).copy_(old)
+    def _copy_buffers(self) -> dict[str, Tensor]:
+        return {name: self.net.get_buffer(name).clone() for name in self._buffers}
+
+    def _restore_buffers(self, copies: dict[str, Tensor], only_if: Tensor | None = None) -> None:
+        """`only_if` is decided on the device, so the host does not wait for it."""
+        for name, old in copies.items():
+            buffer = self.net.get_buffer(name)
+            buffer.copy_(old if only_if is None else torch.where(only_if, old, buffer))
 
     @contextmanager
     def averaged(self) -> Iterator[Any]:
@@ -155,3 +162,8 @@ class Step:
 
 def _counts(terms: dict[str, Any]) -> Tensor:
     return torch.stack([count.detach().float() for _, count in terms.values()])
+
+
+def _scene_names(batch: Any, indices: list[int]) -> list[str]:
+    """The batch's ids, or for a batch type without them, the scenes' places in the data set."""
+    return [str(name) for name in getattr(batch, "ids", [f"#{index}" for index in indices])]

@@ -7,7 +7,7 @@ from utils.errors import nearest
 
 COMMANDS = {
     "demo": "generate scenes, train, score and draw",
-    "preprocess": "read Argoverse 1 or 2 into a feature store",
+    "preprocess": "read a data set into a feature store",
     "train": "train a config",
     "eval": "predict, score and export submissions",
     "visualize": "draw scenes and forecasts",

@@ -58,7 +58,7 @@ def _add_machine(parser: argparse.ArgumentParser) -> Callable[..., Any]:
 
 def preprocess_flags() -> argparse.ArgumentParser:
     parser = _parser(
-        "Read Argoverse 1 or 2 into a feature store. If stopped, the same command goes on.",
+        "Read Argoverse 1, Argoverse 2, ETH/UCY or your own data into a feature store. If stopped, it can go on.",
         "python preprocess.py --data_dir ~/argoverse2 --save_dir features/av2",
     )
     group = parser.add_argument_group("input")
@@ -66,12 +66,13 @@ def preprocess_flags() -> argparse.ArgumentParser:
     source("--data_dir", type=Path, metavar="RAW", help="the download's root, or with --mode one split's folder")
     source("--synthetic", type=_at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
     add = group.add_argument
+    add("--data_ver", metavar="NAME", help="av1, av2, eth_ucy or your own file.py:SPEC; default: by the files, or av1")
+    add("--convention", metavar="A|B", help="ETH/UCY: B drops the windows that hold one person; default: A")
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
     add = parser.add_argument_group("synthetic scenes").add_argument
-    add("--data_ver", choices=("av1", "av2"), help="the data set that they imitate; default: av1")
     add("--seed", type=_at_least(0), default=0, help="default: %(default)s")
     add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
     add = parser.add_argument_group("output").add_argument
@@ -102,7 +103,7 @@ def train_flags() -> argparse.ArgumentParser:
     add("--model_path", metavar="CKPT", help="without --resume: start from these weights")
     add("--allow_changes", action="store_true", help="resume although the config or the data differ")
     add("--save_every", type=_at_least(0), default=2000, metavar="STEPS", help="default: %(default)s")
-    add("--rank_metric", default="brier_fde_k", metavar="KEY", help="the lowest is best.tar; default: %(default)s")
+    add("--rank_metric", default="brier_fde_k", metavar="KEY", help="chooses best.tar; default: %(default)s")
     add("--logger_writer", action="store_true", help="write TensorBoard events, as is the default")
     add("--dry_run", action="store_true", help="print the config and the parameters, check --model_path, and stop")
     _add_machine(parser)
@@ -120,7 +121,8 @@ def eval_flags() -> argparse.ArgumentParser:
     add(
         "--predictions", nargs="+", action="extend", default=[], type=Path, metavar="FILE", help="ours, or a submission"
     )
-    add("--agents", choices=("focal", "scored", "all"), default="focal", help="default: %(default)s")
+    add("--agents", choices=("focal", "scored", "complete", "all"), help="default: those that the data set scores")
+    add("--top_k", type=_at_least(1), metavar="K", help="score the K most probable modes; default: the data set's")
     add = parser.add_argument_group("scores and output").add_argument
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--submission", type=Path, metavar="FILE", help="also write the official .h5 (AV1) or .parquet (AV2)")

@@ -5,6 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from utils.moved import moved_names
+
+__getattr__ = moved_names(__name__)
+
 
 def length(vector: Tensor) -> Tensor:
     """[..., 2] -> [...], with a finite gradient at zero."""
@@ -25,11 +29,6 @@ def frame_of(heading: Tensor) -> Tensor:
     """[..., 2] -> [..., 2, 2]. `xy @ frame` is in the frame headed that way, and `local @ frame.mT` is back."""
     x, y = heading.unbind(-1)
     return torch.stack([x, -y, y, x], -1).unflatten(-1, (2, 2))
-
-
-def last_seen(valid: Tensor) -> Tensor:
-    """The index of the last True along the last axis, or 0 without one."""
-    return (valid * torch.arange(valid.shape[-1], device=valid.device)).amax(-1)
 
 
 def at_step(values: Tensor, step: Tensor) -> Tensor:

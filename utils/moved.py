@@ -19,7 +19,7 @@ MODULES = {
     "data.convert": "data.readers.convert",
     "data.reading": "data.readers.reading",
     "data.record": "data.store.record",
-    "data.sources": "data.readers.sources",
+    "data.sources": "data.readers.argoverse",
     "data.split": "evaluation.split",
     "data.store_writer": "data.store.writer",
     "loader.monitor": "training.monitor",
@@ -46,7 +46,39 @@ MODULES = {
 }
 
 # For a module, the names that it has handed on, each with its new "module:name".
-NAMES: dict[str, dict[str, str]] = {}
+NAMES = {
+    "config.base": {
+        "ConstantVelocityAv1": "config.constant_velocity:ConstantVelocityAv1",
+        "LanecastAv1": "config.lanecast:LanecastAv1",
+        "LanecastAv2": "config.lanecast:LanecastAv2",
+        "LanecastLarge": "config.lanecast:LanecastLarge",
+        "SimplAv1": "config.simpl:SimplAv1",
+        "SimplAv2": "config.simpl:SimplAv2",
+    },
+    "data.lanes": {"PIECE_LENGTH_M": "data.spec:PIECE_LENGTH_M"},
+    "data.readers.argoverse": {
+        "Reader": "data.readers.source:CityReader",
+        "SPLIT_FOLDERS": "data.readers.folders:SPLIT_FOLDERS",
+    },
+    "data.vocabulary": {"HORIZONS": "data.spec:HORIZONS"},
+    "evaluation.report": {
+        "Estimates": "evaluation.intervals:Estimates",
+        "RESAMPLES": "evaluation.intervals:RESAMPLES",
+    },
+    "evaluation.worlds": {"world_metrics": "evaluation.metrics.multi_agent:world_metrics"},
+    "loader.pipeline": {"split_scenes": "evaluation.from_batch:split_scenes"},
+    "models.lanecast.layers": {
+        "Reader": "models.lanecast.layers:CrossAttention",
+        "feel_lanes": "models.lanecast.lane_relative:lane_relative_features",
+    },
+    "models.lanecast.views": {
+        "LANE_CHANNELS": "models.lanecast.features:LANE_CHANNELS",
+        "NEIGHBOUR_CHANNELS": "models.lanecast.features:NEIGHBOUR_CHANNELS",
+        "RANGE_M": "models.lanecast.features:RANGE_M",
+        "SPEED_M_S": "models.lanecast.features:SPEED_M_S",
+    },
+    "utils.geometry": {"last_seen": "utils.masks:last_seen"},
+}
 
 
 class _MovedModules(MetaPathFinder, Loader):

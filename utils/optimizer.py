@@ -2,17 +2,44 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from utils.errors import UserError, nearest
 from utils.muon import Muon
+from utils.settings import NotNegative, Probability, Settings
 
 Config = dict[str, Any]
 OPTIONAL_KEYS = ("weight_decay", "momentum", "grad_clip", "ema_decay", "per_step", "eta_min")
+
+
+@dataclass(frozen=True)
+class OptSettings(Settings):
+    """Schedules are counted in epochs. Each reads only its own keys."""
+
+    section = "opt"
+
+    opt: str | None = "adam"
+    init_lr: NotNegative | None = 1e-3
+    weight_decay: NotNegative | None = 0.0
+    momentum: Probability | None = 0.9  # of sgd
+    grad_clip: NotNegative | None = None  # the largest norm of the gradient
+    ema_decay: Probability | None = None  # keep a moving average of the weights
+    lr_scale_func: str | None = "none"
+    scheduler: str | None = "none"
+    per_step: bool = False  # move along the schedule at every step, not once an epoch
+    T_max: NotNegative | None = None  # the run's number of epochs, if None
+    T_warmup: NotNegative | None = 1
+    eta_min: NotNegative | None = 0.0
+    step_size: NotNegative | None = 10
+    gamma: NotNegative | None = 0.1
+    milestones: tuple[float, ...] | None = ()
+    values: tuple[NotNegative, ...] | None = ()
 
 
 def _cosine(cfg: Config, epoch: float, start: float = 0.0) -> float:
@@ -56,6 +83,7 @@ class Optimizer:
     """`world_size` scales every learning rate, by the rule in `lr_scale_func`."""
 
     def __init__(self, model: nn.Module, opt_cfg: Config, world_size: int = 1) -> None:
+        OptSettings.read(opt_cfg)  # which refuses a wrong type or range; a schedule takes the dict itself
         self.cfg = opt_cfg
         self.epoch = 0
         self.grad_norm = torch.zeros(())  # of the last step, before clipping; not finite if the step was skipped
@@ -120,15 +148,15 @@ class WeightAverage:
         self.decay = decay
         self._live: dict[str, Tensor] = model.state_dict()
         self.state = {name: tensor.clone() for name, tensor in self._live.items()}
+        self._floats = [name for name, tensor in self._live.items() if tensor.is_floating_point()]
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        weight = 1 - min(self.decay, (1 + step) / (10 + step))
-        for name, live in self._live.items():
-            if live.is_floating_point():
-                self.state[name].lerp_(live, weight)
-            else:
-                self.state[name].copy_(live)
+        decay = min(self.decay, (1 + step) / (10 + step))
+        averaged = [self.state[name] for name in self._floats]
+        get_ema_multi_avg_fn(decay)(averaged, [self._live[name] for name in self._floats], None)
+        for name in self._live.keys() - self._floats:  # counters, such as batch norm's
+            self.state[name].copy_(self._live[name])
 
     def load(self, state: dict[str, Tensor]) -> None:
         for name, tensor in self.state.items():

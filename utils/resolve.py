@@ -7,11 +7,13 @@ import sys
 import zlib
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from utils.errors import UserError, nearest
 from utils.moved import PREFIX
 
 ROOT = Path(__file__).resolve().parents[1]
+Base = TypeVar("Base")
 
 
 def load_file(path: Path) -> ModuleType:
@@ -58,6 +60,14 @@ def resolve_class(reference: object, folder: str | None = None) -> type:
     if not isinstance(found, type):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         raise UserError(f"{module_name} has no class {name}. {nearest(name, classes)}")
+    return found
+
+
+def resolve_role(reference: object, role: type[Base], folder: str | None = None) -> type[Base]:
+    """The class that "module:Class" names, which must derive from `role`."""
+    found = resolve_class(reference, folder)
+    if not issubclass(found, role):
+        raise UserError(f"{reference} must derive from {role.__module__}:{role.__name__}.")
     return found
 
 

@@ -11,17 +11,19 @@ from data.readers.av1_csv import read_table
 from data.readers.av1_map import CITY_CODES, CORE_RANGE_M, CityMap
 from data.readers.reading import blame, labels, numbers
 from data.scene import Scene
+from data.spec import AV1
 from data.tracks import Rows, build_tracks, with_core
-from data.vocabulary import HORIZONS, Kind, Role
+from data.vocabulary import Kind, Role
 from utils.errors import UserError, some
 
-HORIZON = HORIZONS["av1"]
+HORIZON = AV1.horizon
 
 
 def read_sequence(path: Path, city_map: Callable[[str], CityMap]) -> Scene:
     with blame(path):
         table = read_table(limits.read_bytes(path, limits.SCENE_BYTES))
-        origin, tracks = build_tracks(_rows(table), HORIZON)
+        rows = _rows(table)
+        origin, tracks = build_tracks(rows, HORIZON)
         cities = sorted({name.upper() for name in labels(table, "CITY_NAME")[0]})
         if len(cities) != 1 or cities[0] not in CITY_CODES:
             raise UserError(f"CITY_NAME is {some(map(repr, cities))}, not one of MIA and PIT: is the file truncated?")
@@ -29,7 +31,19 @@ def read_sequence(path: Path, city_map: Callable[[str], CityMap]) -> Scene:
     now = tracks.last_seen(HORIZON.obs_len)
     pieces, core = city.select(origin + now)
     tracks = with_core(tracks, np.hypot(*now.T) <= CORE_RANGE_M, HORIZON.obs_len)
-    return Scene(path.stem, "av1", cities[0], origin, tracks, city.lanes.around(origin, pieces, core), [], [], pieces)
+    timestamps_s = np.full(AV1.steps, np.nan)  # a sequence without labels ends at the present
+    timestamps_s[rows.step] = numbers(table, "TIMESTAMP")
+    return Scene(
+        id=path.stem,
+        data_ver=AV1.name,
+        city=cities[0],
+        origin=origin,
+        tracks=tracks,
+        lanes=city.lanes.around(origin, pieces, core),
+        city_pieces=pieces,
+        map=city.whole_lanes(pieces),
+        timestamps_s=timestamps_s,
+    )
 
 
 def _rows(table: pa.Table) -> Rows:
@@ -46,6 +60,7 @@ def _rows(table: pa.Table) -> Rows:
         role=np.where(types == "AGENT", Role.FOCAL, Role.UNSCORED)[type_index],
         ego=(types == "AV")[type_index],
         values=np.stack([numbers(table, "X"), numbers(table, "Y")], 1),
+        source_type=types.astype(object)[type_index],
     )
 
 

@@ -9,8 +9,11 @@ import numpy as np
 
 from data import limits
 from data.lanes import Polylines, cut_lanes, known_links
+from data.map_builder import MapBuilder
 from data.readers.reading import blame
+from data.road_map import Element, Link, Part, RoadMap
 from data.scene import Lanes
+from data.spec import AV1
 from data.vocabulary import Flag
 from utils.errors import UserError
 
@@ -27,10 +30,21 @@ def map_name(city: str) -> str:
 class CityMap:
     """A city's lane pieces, and the search for those that a scene needs."""
 
-    def __init__(self, lanes: Lanes, boxes: np.ndarray) -> None:
-        """boxes: [pieces, 4], the (xmin, ymin, xmax, ymax) of each piece's whole lane."""
-        self.lanes = lanes
+    def __init__(
+        self, lanes: Lanes, boxes: np.ndarray, road_map: RoadMap | None = None, piece_lane: np.ndarray | None = None
+    ) -> None:
+        """boxes: [pieces, 4], the (xmin, ymin, xmax, ymax) of each piece's lane; piece_lane: its row in `road_map`."""
+        self.lanes, self.road_map = lanes, road_map
         self._boxes = np.ascontiguousarray(boxes.T)
+        self._piece_lane = piece_lane
+
+    def whole_lanes(self, pieces: np.ndarray) -> RoadMap | None:
+        """The uncut lanes that these pieces come from."""
+        if self.road_map is None or self._piece_lane is None:
+            return None
+        is_used = np.zeros(len(self.road_map.elements.ids), bool)
+        is_used[self._piece_lane[pieces]] = True
+        return self.road_map.part_of_city(is_used.nonzero()[0].astype(np.int32))
 
     def select(self, agents_xy: np.ndarray) -> tuple[np.ndarray, int]:
         """The pieces around the first agent (the core), then those near any other; and the size of the core."""
@@ -75,19 +89,36 @@ def read_city(map_dir: Path, city: str) -> CityMap:
     with blame(path):
         nodes, ways = _parse(limits.read_bytes(path, limits.CITY_BYTES))
         try:
-            points = np.array([nodes[node] for way in ways for node in way.nodes])
+            xyz = np.array([nodes[node] for way in ways for node in way.nodes]).reshape(-1, 3)
         except KeyError as error:
             raise UserError(f"a lane uses node {error}, which is not in the file") from error
+        points = xyz[:, :2]
         counts = np.array([len(way.nodes) for way in ways])
         ids = [way.id for way in ways]
         links = known_links(ids, (w.links["successor"] for w in ways), (w.links["predecessor"] for w in ways))
-        lanes, lane = cut_lanes(Polylines(points, counts), np.array([way.flags() for way in ways]), links, "av1")
+        flags = np.array([way.flags() for way in ways])
+        lanes, lane = cut_lanes(Polylines(points, counts), flags, links, AV1)
+        road_map = _road_map(ways, np.split(xyz, counts.cumsum()[:-1]), flags)
     first = np.cumsum(counts) - counts
     low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
     widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
     official = _official_boxes(map_dir, city)
     boxes = np.array([official.get(name, box) for name, box in zip(ids, widened, strict=True)])
-    return CityMap(lanes, boxes[lane])
+    return CityMap(lanes, boxes[lane], road_map, lane)
+
+
+def _road_map(ways: list[_Way], centrelines: list[np.ndarray], flags: np.ndarray) -> RoadMap:
+    builder = MapBuilder()
+    for way, centreline, way_flags in zip(ways, centrelines, flags, strict=True):
+        builder.add_element(way.id, Element.LANE, flags=way_flags)
+        builder.add_line(Part.CENTRE, centreline)
+        for kind, key in ((Link.PREDECESSOR, "predecessor"), (Link.SUCCESSOR, "successor")):
+            for other in way.links[key]:
+                builder.add_link(kind, other)
+        for kind, key in ((Link.LEFT_NEIGHBOUR, "l_neighbor_id"), (Link.RIGHT_NEIGHBOUR, "r_neighbor_id")):
+            if way.tags.get(key, "none") != "none":
+                builder.add_link(kind, way.tags[key])
+    return builder.build()
 
 
 def _official_boxes(map_dir: Path, city: str) -> dict[str, np.ndarray]:
@@ -105,8 +136,8 @@ def _official_boxes(map_dir: Path, city: str) -> dict[str, np.ndarray]:
         return {str(lane): boxes[int(row)] for row, lane in rows.items()}
 
 
-def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float]], list[_Way]]:
-    nodes: dict[str, tuple[float, float]] = {}
+def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float, float]], list[_Way]]:
+    nodes: dict[str, tuple[float, float, float]] = {}
     ways: list[_Way] = []
     depth = 0
 
@@ -115,7 +146,8 @@ def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float]], list[_Way]]:
         depth += 1
         limits.at_most(limits.XML_DEPTH, depth, "levels of nesting")
         if name == "node":
-            nodes[attributes["id"]] = float(attributes["x"]), float(attributes["y"])
+            height = float(attributes.get("height") or "nan")
+            nodes[attributes["id"]] = float(attributes["x"]), float(attributes["y"]), height
         elif name == "way":
             ways.append(_Way(attributes["lane_id"]))
             limits.at_most(limits.CITY_LANES, len(ways), "lanes")

@@ -1,5 +1,6 @@
 """Argoverse 2 scenarios."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,17 +8,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data import limits
-from data.readers.av2_map import Archive, build_lanes, build_polygons, read_archive
+from data.readers.av2_map import Archive, build_lanes, build_polygons, build_road_map, read_archive
 from data.readers.reading import blame, labels, numbers, require_columns
 from data.scene import Scene, Tracks
+from data.spec import AV2
 from data.tracks import Rows, build_tracks, with_core
-from data.vocabulary import HORIZONS, Kind, Role
+from data.vocabulary import Kind, Role
 from utils.errors import UserError
 
-HORIZON = HORIZONS["av2"]
+HORIZON = AV2.horizon
 VALUES = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")
 _REQUIRED = ("track_id", "object_type", "object_category", "timestep", *VALUES)
 _OPTIONAL = ("scenario_id", "focal_track_id", "city")
+_CLOCK = ("start_timestamp", "end_timestamp")  # in nanoseconds
 _CORE_LANE_RANGE_M = 20.0
 
 
@@ -27,16 +30,18 @@ def read_scenario(path: Path) -> Scene:
         table = _read_table(path)
         origin, tracks = build_tracks(rows_of(table), HORIZON)
         scene_id, city = _first(table, "scenario_id") or name, _first(table, "city")
+        timestamps_s = _timestamps_s(table)
     map_path = path.with_name(f"log_map_archive_{name}.json")
     archive = read_archive(map_path)
     with blame(map_path):
-        return assemble(scene_id, city, origin, tracks, archive)
+        return replace(assemble(scene_id, city, origin, tracks, archive), timestamps_s=timestamps_s)
 
 
 def assemble(scene_id: str, city: str, origin: np.ndarray, tracks: Tracks, archive: Archive) -> Scene:
     lanes, centre_points = build_lanes(archive, origin)
     tracks = with_core(tracks, _near_a_lane(tracks, centre_points), HORIZON.obs_len)
-    return Scene(scene_id, "av2", city, origin, tracks, lanes, *build_polygons(archive, origin))
+    drivable, crossings = build_polygons(archive, origin)
+    return Scene(scene_id, AV2.name, city, origin, tracks, lanes, drivable, crossings, map=build_road_map(archive))
 
 
 def rows_of(table: pa.Table) -> Rows:
@@ -55,6 +60,7 @@ def rows_of(table: pa.Table) -> Rows:
         role=role,
         ego=np.array([name == "AV" for name in ids])[track],
         values=np.stack([numbers(table, name) for name in VALUES], 1),
+        source_type=np.array(types, object)[type_index],
     )
 
 
@@ -68,7 +74,7 @@ def _read_table(path: Path) -> pa.Table:
     limits.at_most(limits.UNPACKED_BYTES, unpacked, "bytes when unpacked")
     stored = {name.lower(): name for name in metadata.schema.names}
     require_columns(stored, _REQUIRED)
-    wanted = [name for name in (*_REQUIRED, *_OPTIONAL) if name in stored]
+    wanted = [name for name in (*_REQUIRED, *_OPTIONAL, *_CLOCK) if name in stored]
     texts = [stored[name] for name in ("track_id", "object_type", *_OPTIONAL) if name in stored]
     file = pq.ParquetFile(source, metadata=metadata, read_dictionary=texts, pre_buffer=False)
     table = file.read([stored[name] for name in wanted], use_threads=False)
@@ -81,6 +87,15 @@ def _first(table: pa.Table, name: str) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
+
+
+def _timestamps_s(table: pa.Table) -> np.ndarray | None:
+    """The file has only its first and last time. None if they are absent, or not numbers."""
+    try:
+        start_ns, end_ns = (float(_first(table, name)) for name in _CLOCK)
+    except ValueError:
+        return None
+    return np.linspace(start_ns, end_ns, AV2.steps) / 1e9
 
 
 def _near_a_lane(tracks: Tracks, points: np.ndarray) -> np.ndarray:

@@ -1,22 +1,27 @@
 """Scenes from objects in memory: the official API's, or the user's own."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from data.lanes import scene_lanes
+from data.lanes import plain_lane_flags, scene_lanes
+from data.map_builder import MapBuilder
 from data.readers import av2
 from data.readers.av2_map import Archive, Area, Crossing, Point, Segment
 from data.readers.reading import require_columns
-from data.scene import Scene
+from data.road_map import Element, Part, RoadMap
+from data.scene import Lanes, Scene
+from data.spec import DataSet, Spec, find_spec
 from data.tracks import Rows, build_tracks, with_core, with_estimated_motion
-from data.vocabulary import HORIZONS, Flag, Kind, Role
+from data.vocabulary import Kind, Role
 from utils.errors import UserError, nearest
 
 _MOTION = ["heading", "velocity_x", "velocity_y"]
+_SIZE = ["length", "width", "height"]
 
 
 def from_av2(scenario: Any, static_map: Any = None) -> Scene:
@@ -32,7 +37,8 @@ def from_av2(scenario: Any, static_map: Any = None) -> Scene:
         raise UserError(f"scenario {scenario.scenario_id} has no tracks")
     origin, tracks = build_tracks(av2.rows_of(pa.Table.from_pylist(rows)), av2.HORIZON)
     archive = Archive({}) if static_map is None else _archive(static_map)
-    return av2.assemble(scenario.scenario_id, scenario.city_name, origin, tracks, archive)
+    scene = av2.assemble(scenario.scenario_id, scenario.city_name, origin, tracks, archive)
+    return replace(scene, timestamps_s=np.asarray(scenario.timestamps_ns, np.float64) / 1e9)
 
 
 def _archive(static_map: Any) -> Archive:
@@ -61,50 +67,86 @@ def from_dataframe(
     *,
     focal: object = None,
     now: int | None = None,
-    data_ver: str = "av1",
+    data_ver: DataSet = "av1",
     scene_id: str = "scene",
 ) -> Scene:
     """From one row a sighting, and centrelines of [points, 2] in the direction of travel, all in metres.
 
-    The columns are `track_id`, `timestep` (whole numbers, at 10 Hz), `x` and `y`; `object_type`, and `heading` with
-    `velocity_x` and `velocity_y`, are optional. `now` is the last observed step, by default the last of all.
-    `focal` is a track's id, by default the lowest of those seen then. `data_ver` must be the model's.
+    The columns are `track_id`, `timestep` (whole numbers, at the data set's rate), `x` and `y`. These are optional:
+    `object_type`; `z`; `length`, `width` and `height`; and `heading` with `velocity_x` and `velocity_y`.
+    `now` is the last observed step, by default the last of all. `focal` is a track's id, by default the lowest of those
+    seen then. `data_ver` is the model's data set: its name, or its `Spec`. Where that data set scores more than the
+    focal agent, it scores the agents that are seen at every step.
     """
-    if data_ver not in HORIZONS:
-        raise UserError(f"data_ver is {data_ver!r}. {nearest(data_ver, HORIZONS)}")
-    horizon = HORIZONS[data_ver]
+    spec = find_spec(data_ver)
     frame = tracks.rename(columns=lambda name: str(name).strip().lower().removeprefix("position_"))
+    origin, dense = build_tracks(_rows(frame, spec, focal, now), spec.horizon)
+    dense = with_core(dense, dense.core, spec.obs_len)
+    if spec.has_motion and dense.heading is None:
+        dense = with_estimated_motion(dense, spec.step_s)
+    pieces, road_map = _lanes(lanes, origin, spec)
+    return Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map)
+
+
+def _rows(frame: pd.DataFrame, spec: Spec, focal: object, now: int | None) -> Rows:
     require_columns(frame.columns, ["track_id", "timestep", "x", "y"])
-    measured = data_ver == "av2" and set(_MOTION) <= set(frame.columns)
-    try:
-        step = frame["timestep"].to_numpy(np.float64)
-        values = frame[["x", "y", *(_MOTION if measured else [])]].to_numpy(np.float64)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"timesteps, positions and velocities must be numbers: {error}") from error
+    step = _numbers(frame, ["timestep"])[:, 0]
     if not len(step) or not np.isfinite(step).all() or frame["track_id"].isna().any():
         raise UserError("the data frame is empty, or a row lacks its timestep or track_id")
-    step = step - (step.max() if now is None else now) + horizon.obs_len - 1
-    inside = (step >= 0) & (step < sum(horizon))
-    frame, step, values = frame[inside], step[inside], values[inside]
+    step = step - (step.max() if now is None else now) + spec.obs_len - 1
+    inside = (step >= 0) & (step < spec.steps)
+    frame, step = frame[inside], step[inside]
+
     names = frame["track_id"].astype(str).to_numpy(str)
-    focal_id = min(names[step == horizon.obs_len - 1], default="") if focal is None else str(focal)
+    ids, track = np.unique(names, return_inverse=True)
+    focal_id = min(names[step == spec.obs_len - 1], default="") if focal is None else str(focal)
     if focal_id not in names:
         raise UserError(f"no focal track {focal_id!r} near the present. {nearest(focal_id, set(names))}")
+    role = np.full(len(ids), Role.UNSCORED)
+    if spec.agents != "focal":
+        steps_seen = pd.Series(step).groupby(track).nunique().to_numpy()
+        role[steps_seen == (spec.steps if step.max() >= spec.obs_len else spec.obs_len)] = Role.SCORED
+    role[ids == focal_id] = Role.FOCAL
 
-    ids, track = np.unique(names, return_inverse=True)
-    kind = np.full(len(track), Kind.VEHICLE)
-    if data_ver == "av2" and "object_type" in frame:
-        kind = np.array([Kind.parse(name) for name in frame["object_type"].fillna("unknown")])
-    role = np.where(names == focal_id, Role.FOCAL, Role.UNSCORED)
-    origin, dense = build_tracks(Rows(ids.tolist(), track, step, kind, role, names == "AV", values), horizon)
-    dense = with_core(dense, dense.core, horizon.obs_len)
-    if data_ver == "av2" and not measured:
-        dense = with_estimated_motion(dense)
+    types = None
+    kind = np.full(len(track), Kind.VEHICLE if spec.only_kind is None else spec.only_kind)
+    if "object_type" in frame:
+        types = np.array(["unknown" if pd.isna(name) else str(name) for name in frame["object_type"]], object)
+        if spec.only_kind is None:
+            kind = np.array([Kind.parse(name) for name in types])
+    measured = spec.has_motion and set(_MOTION) <= set(frame.columns)
+    has_size = any(name in frame for name in _SIZE)
+    return Rows(
+        ids=ids.tolist(),
+        track=track,
+        step=step,
+        kind=kind,
+        role=role[track],
+        ego=names == "AV",
+        values=_numbers(frame, ["x", "y", *(_MOTION if measured else [])]),
+        source_type=types,
+        z=np.nan_to_num(_numbers(frame, ["z"])[:, 0]) if "z" in frame else None,
+        size=np.nan_to_num(_numbers(frame, _SIZE)) if has_size else None,
+    )
 
-    lines = [np.asarray(line, np.float64) for line in lanes]
+
+def _numbers(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
+    """[rows, names] in float64. A column that is absent is NaN."""
+    absent = {name: np.nan for name in names if name not in frame}
+    try:
+        return frame.assign(**absent)[names].to_numpy(np.float64)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{', '.join(names)} must be numbers: {error}") from error
+
+
+def _lanes(centrelines: Sequence[Any], origin: np.ndarray, spec: Spec) -> tuple[Lanes, RoadMap]:
+    lines = [np.asarray(line, np.float64) for line in centrelines]
     if wrong := [line.shape for line in lines if line.ndim != 2 or line.shape[1] not in (2, 3)]:
         raise UserError(f"a lane has shape {wrong[0]}; give each as [points, 2]")
-    flags = np.zeros((len(lines), len(Flag)), bool)
-    flags[:, [Flag.VEHICLE_LANE, Flag.LEFT_OTHER, Flag.RIGHT_OTHER]] = data_ver == "av2"
-    pieces = scene_lanes([line[:, :2] - origin for line in lines], flags, [], data_ver)
-    return Scene(scene_id, data_ver, "", origin, dense, pieces)
+    flags = plain_lane_flags(len(lines), spec)
+    pieces = scene_lanes([line[:, :2] - origin for line in lines], flags, [], spec)
+    builder = MapBuilder()
+    for number, line in enumerate(lines):
+        builder.add_element(number, Element.LANE, flags=flags[number])
+        builder.add_line(Part.CENTRE, line)
+    return pieces, builder.build()

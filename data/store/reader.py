@@ -4,6 +4,7 @@ import bisect
 import itertools
 import json
 import zlib
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from data.road_map import RoadMap
 from data.scene import Lanes, Scene
-from data.store import record
-from utils.errors import UserError, nearest
+from data.spec import find_spec
+from data.store.details import Details, unpack, with_details
+from data.store.record import ARRAYS, TEXTS, checksum, decode, decode_city
+from utils.errors import UserError, nearest, some
 
 FORMAT = "lanecast-features"
-VERSION = 1
+VERSION = 2  # version 1 had no details, and only the two Argoverse data sets
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
+Entry = dict[str, Any]  # a file in the manifest: its name, its size and its checksum
 
 
 def map_table(path: Path) -> pa.Table:
@@ -31,8 +36,8 @@ def map_table(path: Path) -> pa.Table:
 class _Shard:
     def __init__(self, path: Path) -> None:
         self.table = map_table(path)
-        self._texts = {name: self.table[name].chunk(0) for name in (*record.TEXTS, "checksum")}
-        lists = {name: self.table[name].chunk(0) for name in record.ARRAYS}
+        self._texts = {name: self.table[name].chunk(0) for name in (*TEXTS, "checksum")}
+        lists = {name: self.table[name].chunk(0) for name in ARRAYS}
         self._arrays = {name: (column.offsets.to_numpy(), column.values.to_numpy()) for name, column in lists.items()}
 
     def row(self, i: int) -> dict[str, Any]:
@@ -41,30 +46,46 @@ class _Shard:
 
 
 class Store:
-    """One split's scenes, by position or by id."""
+    """One split's scenes, by position or by id. With `whole_map`, they have their maps and their source's details."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, whole_map: bool = False) -> None:
         self.folder = Path(folder)
         manifest = self._read_manifest()
         try:
-            self.data_ver: str = manifest["data_ver"]
+            self.spec = find_spec(manifest.get("spec") or manifest["data_ver"])
+            self.data_ver = self.spec.name
+            self.variant: str = manifest.get("variant", "")
+            self.notes: list[str] = manifest.get("notes", [])
             self.fingerprint: str = manifest["fingerprint"]
             self.labelled: int = manifest["labelled"]
             self.skipped: list[str] = manifest["skipped"]
-            self._cities: dict[str, dict[str, Any]] = manifest["cities"]
+            self._cities: dict[str, Entry] = manifest["cities"]
             self._files = [shard for shard in manifest["shards"] if shard["scenes"]]
+            self._details: dict[str, Entry] = manifest.get("details", {})  # by the name of the file that each adds to
             self._starts = [0, *itertools.accumulate(shard["scenes"] for shard in self._files)]
-            for entry in (*self._files, *self._cities.values()):
-                path = self.folder / entry["file"]
-                if not path.is_file() or path.stat().st_size != entry["bytes"]:
-                    raise self._damaged(f"{path.name} is missing or has the wrong size")
+            self._check_sizes([*self._files, *self._cities.values()])
         except (KeyError, TypeError) as error:
             raise self._damaged(f"{MANIFEST} lacks {error}") from error
         self._shards: dict[int, _Shard] = {}
+        self._detail_shards: dict[str, pa.Table] = {}
         self._lanes: dict[str, Lanes] = {}
+        self._road_maps: dict[str, RoadMap] = {}
+        self.whole_map = False
+        if whole_map:
+            self.read_whole_map()
 
-    def __reduce__(self) -> tuple[type, tuple[Path]]:
-        return Store, (self.folder,)  # a worker maps the files again; it is not sent their content
+    def read_whole_map(self) -> None:
+        """From now on, give each scene its whole map."""
+        if not self._details:
+            raise UserError(
+                f"{self.folder} was written without the whole map, which is needed here. Run `{self._command}` again, "
+                "with the flags that wrote it. That adds only what is missing, and runs on this store still resume."
+            )
+        self._check_sizes(self._details.values())
+        self.whole_map = True
+
+    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
+        return Store, (self.folder, self.whole_map)  # a worker maps the files again; it is not sent their content
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -72,10 +93,20 @@ class Store:
     def __getitem__(self, index: int) -> Scene:
         index = range(len(self))[index]
         number = bisect.bisect_right(self._starts, index) - 1
-        row = self._shard(number).row(index - self._starts[number])
-        if record.checksum(row) != row["checksum"]:
-            raise self._damaged(f"scene {row['id']} in {self._files[number]['file']} fails its checksum")
-        return record.decode(row, self.data_ver, self._city_lanes)
+        name, within = self._files[number]["file"], index - self._starts[number]
+        row = self._shard(number).row(within)
+        if checksum(row) != row["checksum"]:
+            raise self._damaged(f"scene {row['id']} in {name} fails its checksum")
+        scene = decode(row, self.spec, self._city_lanes)
+        if not self.whole_map:
+            return scene
+        details = self._read_details(name, within, Details)
+        if details.scene_id != scene.id:
+            raise self._damaged(f"the details of {name} are those of other scenes")
+        scene = with_details(scene, details, self._city_road_map)
+        if scene.map is None:
+            raise UserError(f"{self.folder}: the whole map is needed here, but the reader gave scene {scene.id} none.")
+        return scene
 
     def column(self, name: str) -> np.ndarray:
         """`id`, `tokens` or `labelled`, for every scene."""
@@ -104,12 +135,35 @@ class Store:
             path = self.folder / self._cities[city]["file"]
             if zlib.crc32(path.read_bytes()) != self._cities[city]["crc32"]:
                 raise self._damaged(f"{path.name} fails its checksum")
-            self._lanes[city] = record.decode_city(map_table(path))
+            self._lanes[city] = decode_city(map_table(path))
         return self._lanes[city]
 
+    def _city_road_map(self, city: str) -> RoadMap:
+        if city not in self._road_maps:
+            self._road_maps[city] = self._read_details(self._cities[city]["file"], 0, RoadMap)
+        return self._road_maps[city]
+
+    def _read_details(self, added_to: str, row: int, record_type: type) -> Any:
+        name = self._details[added_to]["file"]
+        try:
+            if name not in self._detail_shards:
+                self._detail_shards[name] = map_table(self.folder / name)
+            return unpack(self._detail_shards[name], row, record_type)
+        except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
+            raise self._damaged(f"{name} is unreadable ({error})") from error
+
+    def _check_sizes(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            path = self.folder / entry["file"]
+            if not path.is_file() or path.stat().st_size != entry["bytes"]:
+                raise self._damaged(f"{path.name} is missing or has the wrong size")
+
+    @property
+    def _command(self) -> str:
+        return f"python preprocess.py --data_dir RAW --save_dir {self.folder.parent}"
+
     def _read_manifest(self) -> dict[str, Any]:
-        folder = self.folder
-        command = f"python preprocess.py --data_dir RAW --save_dir {folder.parent}"
+        folder, command = self.folder, self._command
         if (folder / UNFINISHED).exists():
             raise UserError(
                 f"{folder} is unfinished: preprocessing was stopped, or met broken scenes. Run `{command}` again; "
@@ -120,6 +174,11 @@ class Store:
                 raise UserError(f"{folder} holds SIMPL's pickles, which are not read. Run `{command}` on the raw data.")
             if (folder.parent / MANIFEST).is_file():
                 raise UserError(f"{folder.parent} is one split. Give the folder above it as --features_dir.")
+            if folds := sorted(path.parents[1].name for path in folder.parent.glob(f"*/{folder.name}/{MANIFEST}")):
+                raise UserError(
+                    f"no features in {folder}, but {folder.parent} holds {some(folds)}. Give one of those as "
+                    "--features_dir."
+                )
             raise UserError(f"no features in {folder}. Write them with `{command}`.")
         try:
             manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -1,4 +1,7 @@
-"""A scene as one row of the feature store: flat arrays without padding, and a checksum."""
+"""A scene as one row of the feature store: flat arrays without padding, and a checksum.
+
+These columns are the same in every version of the store. Whatever is added to a scene goes in `details.py`.
+"""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from data.scene import Lanes, Scene, Tracks
-from data.vocabulary import HORIZONS, PIECE_POINTS, Flag
+from data.spec import DataSet, find_spec
+from data.vocabulary import PIECE_POINTS, Flag
 
 TEXTS = {"id": pa.string(), "city": pa.string(), "track_ids": pa.list_(pa.string())}
 ARRAYS: dict[str, Any] = {
@@ -51,8 +55,11 @@ def encode(scene: Scene) -> dict[str, Any]:
     row: dict[str, Any] = {"id": scene.id, "city": scene.city, "track_ids": tracks.ids.tolist()}
     for name, dtype in ARRAYS.items():
         row[name] = np.asarray(_NOTHING if arrays[name] is None else arrays[name], dtype).ravel()
-    tokens = int(tracks.core.sum()) + lanes.core
-    return row | {"checksum": checksum(row), "tokens": tokens, "labelled": scene.labelled}
+    return row | {"checksum": checksum(row), "tokens": count_tokens(scene), "labelled": scene.labelled}
+
+
+def count_tokens(scene: Scene) -> int:
+    return int(scene.tracks.core.sum()) + scene.lanes.core
 
 
 def checksum(row: Mapping[str, Any]) -> int:
@@ -71,14 +78,16 @@ def to_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     return pa.table(columns)
 
 
-def decode(row: Mapping[str, Any], data_ver: str, city_lanes: Callable[[str], Lanes]) -> Scene:
-    shape = len(row["track_ids"]), sum(HORIZONS[data_ver])
+def decode(row: Mapping[str, Any], data_ver: DataSet, city_lanes: Callable[[str], Lanes]) -> Scene:
+    spec = find_spec(data_ver)
+    shape = len(row["track_ids"]), spec.steps
     valid = np.unpackbits(row["valid"], count=shape[0] * shape[1]).view(bool).reshape(shape)
+    seen = valid.ravel().nonzero()[0]
 
     def dense(flat: np.ndarray) -> np.ndarray:
-        values = np.zeros(shape, flat.dtype)
-        values[valid] = flat
-        return values
+        values = np.zeros(valid.size, flat.dtype)
+        values[seen] = flat
+        return values.reshape(shape)
 
     def dense_pairs(flat: np.ndarray) -> np.ndarray:
         return dense(flat.view(np.complex64)).view(np.float32).reshape(*shape, 2)  # moves x and y as one
@@ -100,9 +109,8 @@ def decode(row: Mapping[str, Any], data_ver: str, city_lanes: Callable[[str], La
     points, sizes = row["polygon_xy"].reshape(-1, 2), row["polygon_sizes"]
     polygons = [points[end - size : end] for size, end in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
     pieces = row["city_pieces"] if shared else None
-    return Scene(
-        row["id"], data_ver, row["city"], row["origin"], tracks, lanes, polygons[:areas], polygons[areas:], pieces
-    )
+    drivable, crossings = polygons[:areas], polygons[areas:]
+    return Scene(row["id"], spec.name, row["city"], row["origin"], tracks, lanes, drivable, crossings, pieces, spec)
 
 
 def encode_city(lanes: Lanes) -> pa.Table:

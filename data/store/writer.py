@@ -6,34 +6,33 @@ a fingerprint of the files that it came from; a later run keeps those for which 
 
 import hashlib
 import json
-import multiprocessing
-import os
 import re
-import signal
-import threading
 import zlib
-from collections import deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import closing
-from multiprocessing.connection import wait
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from data.readers.sources import Reader, Source
-from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, record
+from data.readers.source import CityReader, Reader, Source
+from data.spec import Spec, find_spec
+from data.store.details import details_of, pack
+from data.store.reader import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
+from data.store.record import encode, encode_city, to_table
 from utils.errors import UserError, some
 from utils.files import atomic, write_json
+from utils.workers import map_in_order
 
 SHARD_SCENES = 1024
 _TASK_SCENES = 32
 _JOURNAL = ".journal.json"
 _LOCK = ".lock"
-_OURS = re.compile(r"shard-\d{5}\.arrow|city-\w+\.arrow|manifest\.json|unfinished\.json")
+_OURS = re.compile(r"(details-)?(shard-\d{5}|city-\w+)\.arrow|manifest\.json|unfinished\.json")
+_Shard = dict[str, Any]  # what the journal knows of one; `_write_shard` lists the keys
 
 
 class Written(NamedTuple):
@@ -43,9 +42,13 @@ class Written(NamedTuple):
 
 
 class _Task(NamedTuple):
-    table: pa.Table
+    """What a worker makes of a few scenes."""
+
+    scenes: pa.Table
+    details: pa.Table
     broken: list[str]
-    cities: set[str]
+    cities: set[str]  # those whose lane pieces the scenes share
+    mapped_cities: set[str]  # those whose whole maps they share
 
 
 def write_store(
@@ -57,7 +60,7 @@ def write_store(
     shard_scenes: int = SHARD_SCENES,
 ) -> Written:
     folder.mkdir(parents=True, exist_ok=True)
-    _refuse_foreign_files(folder, source.data_ver)
+    _refuse_foreign_files(folder, _header(source))
     try:
         with FileLock(folder / _LOCK, blocking=False):
             shards = _write_shards(source, folder, workers, progress, shard_scenes)
@@ -68,77 +71,156 @@ def write_store(
         ) from None
 
 
-def _refuse_foreign_files(folder: Path, data_ver: str) -> None:
-    state = _read_json(folder / _JOURNAL) or _read_json(folder / MANIFEST)
-    if state.get("format") != FORMAT:
+def _header(source: Source) -> dict[str, Any]:
+    spec = find_spec(source.data_ver)
+    variant = getattr(source, "variant", "")
+    return {"format": FORMAT, "version": VERSION, "data_ver": spec.name, "spec": spec.stored(), "variant": variant}
+
+
+def _refuse_foreign_files(folder: Path, header: dict[str, Any]) -> None:
+    held = _read_json(folder / _JOURNAL) or _read_json(folder / MANIFEST)
+    if held.get("format") != FORMAT:
         if taken := [path.name for path in folder.iterdir() if _OURS.fullmatch(path.name)]:
             raise UserError(f"{folder} holds {some(taken)}, not written by preprocess.py. Choose another --save_dir.")
-    elif state.get("data_ver") != data_ver or state.get("version") != VERSION:
-        held = f"{state.get('data_ver')} features of format {state.get('version')}"
-        raise UserError(f"{folder} holds {held}, which these would replace. Choose another --save_dir.")
+        return
+    data_ver, variant, version = held.get("data_ver"), held.get("variant", ""), held.get("version")
+    if (data_ver, variant) != (header["data_ver"], header["variant"]) or version not in range(1, VERSION + 1):
+        features = f"{data_ver} features ({variant})" if variant else f"{data_ver} features"
+        raise UserError(
+            f"{folder} holds {features} of format {version}, which these would replace. Choose another --save_dir."
+        )
 
 
-def _write_shards(source: Source, folder: Path, workers: int, progress: bool, size: int) -> list[dict[str, Any]]:
-    slices = {f"shard-{i // size:05d}.arrow": source.items[i : i + size] for i in range(0, len(source.items), size)}
-    inputs = {name: source.fingerprint(items) for name, items in slices.items()}
-    journal = _header(source) | {"shards": _read_json(folder / _JOURNAL).get("shards", {})}
-    done = journal["shards"]
-    todo = [name for name in slices if not _holds(folder / name, done.get(name), inputs[name])]
+def _write_shards(source: Source, folder: Path, workers: int, progress: bool, size: int) -> list[_Shard]:
+    items = source.items
+    slices = {f"shard-{i // size:05d}.arrow": items[i : i + size] for i in range(0, len(items), size)}
+    inputs = {name: source.fingerprint(part) for name, part in slices.items()}
+    done = _done_before(folder, _header(source))
+    journal = _header(source) | {"shards": done}
     write_json(folder / _JOURNAL, journal)
-    if todo:
-        write_json(folder / UNFINISHED, {"broken": []})
 
-    tasks = {n: [slices[n][i : i + _TASK_SCENES] for i in range(0, len(slices[n]), _TASK_SCENES)] for n in todo}
-    kept = len(source.items) - sum(len(slices[name]) for name in todo)
-    bar = tqdm(total=len(source.items), initial=kept, desc=folder.name, unit="scene", disable=not progress)
+    # A sound shard that lacks only its details is left as it is, and its store stays usable meanwhile.
+    same_input = [name for name in slices if name in done and done[name]["input"] == inputs[name]]
+    sound = {name for name in same_input if _holds(folder, done[name]["entry"])}
+    todo = [name for name in slices if name not in sound or not _holds(folder, done[name].get("details"))]
+    if len(sound) < len(slices):
+        _mark_unfinished(folder)
+
+    tasks = {name: _in_parts(slices[name], _TASK_SCENES) for name in todo}
     all_tasks = [task for name in todo for task in tasks[name]]
-    with bar, closing(_run(source.reader(), all_tasks, min(workers, len(all_tasks)))) as results:
+    read = partial(_read_task, source.reader(), find_spec(source.data_ver))
+    kept = len(items) - sum(len(task) for task in all_tasks)
+    bar = tqdm(total=len(items), initial=kept, desc=folder.name, unit="scene", disable=not progress)
+    with bar, closing(map_in_order(read, all_tasks, min(workers, len(all_tasks)))) as results:
         for name in todo:
             parts = []
             for task in tasks[name]:
                 parts.append(next(results))
                 bar.update(len(task))
-            table = pa.concat_tables([part.table for part in parts]).combine_chunks()
-            done[name] = {
-                "input": inputs[name],
-                "broken": [message for part in parts for message in part.broken],
-                "cities": sorted(set().union(*(part.cities for part in parts))),
-                "labelled": int(table["labelled"].to_numpy().sum()),
-                "entry": _write_table(folder / name, table) | {"scenes": len(table)},
-            }
+            done[name] = _write_shard(folder / name, parts, done[name] if name in sound else None)
+            done[name]["input"] = inputs[name]
             write_json(folder / _JOURNAL, journal)
     for name in done.keys() - slices.keys():  # ours, from a run over more scenes
-        write_json(folder / UNFINISHED, {"broken": []})
-        (folder / Path(name).name).unlink(missing_ok=True)
+        _mark_unfinished(folder)
+        path = folder / Path(name).name
+        path.unlink(missing_ok=True)
+        _details_path(path).unlink(missing_ok=True)
     return [done[name] for name in slices]
 
 
-def _finish(source: Source, folder: Path, shards: list[dict[str, Any]], skip_bad: bool) -> Written:
+def _done_before(folder: Path, header: dict[str, Any]) -> dict[str, _Shard]:
+    """The journal's shards. If the user has changed their data set's `Spec` since, none of them can be kept."""
+    journal = _read_json(folder / _JOURNAL)
+    shards = journal.get("shards", {})
+    if journal.get("spec", journal.get("data_ver")) == header["spec"]:
+        return shards
+    return {name: shard | {"input": None} for name, shard in shards.items()}
+
+
+def _write_shard(path: Path, parts: list[_Task], sound: _Shard | None) -> _Shard:
+    """`sound` describes the shard that is already there, if it came from the same files and is undamaged."""
+    scenes = pa.concat_tables([part.scenes for part in parts]).combine_chunks()
+    details = pa.concat_tables([part.details for part in parts]).combine_chunks()
+    if sound is not None and sound["entry"]["scenes"] == len(scenes):
+        entry = sound["entry"]
+    else:
+        _mark_unfinished(path.parent)
+        entry = _write_table(path, scenes) | {"scenes": len(scenes)}
+    return {
+        "entry": entry,
+        "details": _write_table(_details_path(path), details),
+        "broken": [message for part in parts for message in part.broken],
+        "cities": sorted({city for part in parts for city in part.cities}),
+        "mapped_cities": sorted({city for part in parts for city in part.mapped_cities}),
+        "labelled": int(scenes["labelled"].to_numpy().sum()),
+    }
+
+
+def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) -> Written:
     broken = [message for shard in shards for message in shard["broken"]]
-    scenes = sum(shard["entry"]["scenes"] for shard in shards)
+    entries = [shard["entry"] for shard in shards]
+    scenes = sum(entry["scenes"] for entry in entries)
     if not scenes or (broken and not skip_bad):
         write_json(folder / UNFINISHED, {"broken": broken})
         return Written(scenes, broken, finished=False)
+
+    reader = cast(CityReader, source.reader())
+    details = {shard["entry"]["file"]: shard["details"] for shard in shards}
     cities = {}
     for city in sorted({city for shard in shards for city in shard["cities"]}):
-        lanes = source.reader().city_lanes(city)
-        cities[city] = _write_table(folder / f"city-{city}.arrow", record.encode_city(lanes))
-    entries = [shard["entry"] for shard in shards]
+        path = folder / f"city-{city}.arrow"
+        cities[city] = _write_table(path, encode_city(reader.city_lanes(city)))
+        if any(city in shard["mapped_cities"] for shard in shards):
+            details[path.name] = _write_table(_details_path(path), pack([reader.city_road_map(city)]))
     manifest = _header(source) | {
         "scenes": scenes,
         "labelled": sum(shard["labelled"] for shard in shards),
+        # Without the details, so that adding them to a store does not make it other data to a run that resumes.
         "fingerprint": hashlib.sha256(json.dumps([entries, cities]).encode()).hexdigest()[:16],
         "skipped": broken,
+        "notes": list(getattr(source, "notes", [])),
         "shards": entries,
         "cities": cities,
+        "details": details,
     }
     write_json(folder / MANIFEST, manifest)
     (folder / UNFINISHED).unlink(missing_ok=True)
     return Written(scenes, broken, finished=True)
 
 
-def _header(source: Source) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "data_ver": source.data_ver}
+def _read_task(reader: Reader, spec: Spec, items: list[str]) -> _Task:
+    rows, details, broken = [], [], []
+    cities, mapped_cities = set(), set()
+    for item in items:
+        try:
+            scene = reader.read(item)
+        except UserError as error:
+            broken.append(str(error))
+            continue
+        if (scene.spec.horizon, scene.spec.step_s) != (spec.horizon, spec.step_s):
+            raise UserError(f"the reader of {spec} gave {item} as a scene of {scene.spec}. Give it the same Spec.")
+        if scene.map is not None and not hasattr(reader, "city_road_map"):  # so the scene must hold its own map
+            scene = replace(scene, map=replace(scene.map, city_elements=None))
+        rows.append(encode(scene))
+        details.append(details_of(scene))
+        if scene.city_pieces is not None:
+            cities.add(scene.city)
+        if details[-1].city_elements is not None:
+            mapped_cities.add(scene.city)
+    return _Task(to_table(rows), pack(details), broken, cities, mapped_cities)
+
+
+def _in_parts(items: list[str], size: int) -> list[list[str]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _details_path(path: Path) -> Path:
+    return path.with_name(f"details-{path.name}")
+
+
+def _mark_unfinished(folder: Path) -> None:
+    if not (folder / UNFINISHED).exists():
+        write_json(folder / UNFINISHED, {"broken": []})
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -148,59 +230,20 @@ def _read_json(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _holds(path: Path, done: dict[str, Any] | None, fingerprint: str) -> bool:
-    if not done or done["input"] != fingerprint or not path.is_file():
+def _holds(folder: Path, entry: Entry | None) -> bool:
+    if entry is None or not (folder / entry["file"]).is_file():
         return False
-    return zlib.crc32(path.read_bytes()) == done["entry"]["crc32"]
+    return zlib.crc32((folder / entry["file"]).read_bytes()) == entry["crc32"]
 
 
-def _write_table(path: Path, table: pa.Table) -> dict[str, Any]:
+def _write_table(path: Path, table: pa.Table) -> Entry:
+    """A file that already holds these bytes is left alone."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     content = sink.getvalue()
-    with atomic(path) as scratch:
-        scratch.write_bytes(content)
-    return {"file": path.name, "bytes": len(content), "crc32": zlib.crc32(content)}
-
-
-def _read_task(reader: Reader, items: list[str]) -> _Task:
-    rows, broken, cities = [], [], set()
-    for item in items:
-        try:
-            scene = reader.read(item)
-        except UserError as error:
-            broken.append(str(error))
-            continue
-        rows.append(record.encode(scene))
-        if scene.city_pieces is not None:
-            cities.add(scene.city)
-    return _Task(record.to_table(rows), broken, cities)
-
-
-def _run(reader: Reader, tasks: Iterable[list[str]], workers: int) -> Generator[_Task, None, None]:
-    """The tasks' results in order, with only a few in memory at once."""
-    if workers <= 1:
-        yield from (_read_task(reader, task) for task in tasks)
-        return
-    with ProcessPoolExecutor(workers, initializer=_follow_parent) as pool:
-        running: deque[Future[_Task]] = deque()
-        for task in tasks:
-            running.append(pool.submit(_read_task, reader, task))
-            if len(running) > 8 * workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-
-
-def _follow_parent() -> None:
-    """A worker leaves Ctrl-C to its parent, and ends if the parent is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        wait([parent.sentinel])
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    entry = {"file": path.name, "bytes": len(content), "crc32": zlib.crc32(content)}
+    if not _holds(path.parent, entry):
+        with atomic(path) as scratch:
+            scratch.write_bytes(content)
+    return entry

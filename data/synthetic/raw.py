@@ -11,10 +11,12 @@ import pandas as pd
 
 from data.readers.av1_map import map_name
 from data.readers.av2 import VALUES
-from data.synthetic.roads import LANE_WIDTH_M, Roads
+from data.spec import AV1, AV2
+from data.synthetic.roads import Roads
 from data.synthetic.source import Synthetic
 from data.tracks import Rows
-from data.vocabulary import HORIZONS, STEP_S, Kind, Role
+from data.vocabulary import Kind, Role
+from utils.errors import UserError
 
 _CLOCK_S = 315_970_000.0
 
@@ -22,9 +24,11 @@ _CLOCK_S = 315_970_000.0
 def write_raw(root: Path, sources: Iterable[Synthetic]) -> None:
     city = ElementTree.Element("ArgoverseVectorMap")
     for source in sources:
+        if source.spec not in (AV1, AV2):
+            raise UserError(f"raw files can be written for av1 and av2, not for {source.spec.name}.")
         for item in source.items:
             roads, _, rows = source.generate(item)
-            if source.data_ver == "av1":
+            if source.spec == AV1:
                 _write_sequence(root / source.split.replace("test", "test_obs") / "data" / f"{item}.csv", rows)
                 _add_to_city(city, roads, 100 * int(item))
             else:
@@ -36,7 +40,7 @@ def write_raw(root: Path, sources: Iterable[Synthetic]) -> None:
 
 def _write_sequence(path: Path, rows: Rows) -> None:
     columns = {
-        "TIMESTAMP": _CLOCK_S + rows.step * STEP_S,
+        "TIMESTAMP": _CLOCK_S + rows.step * AV1.step_s,
         "TRACK_ID": np.array(rows.ids)[rows.track],
         "OBJECT_TYPE": np.select([rows.role == Role.FOCAL, rows.ego], ["AGENT", "AV"], "OTHERS"),
         "X": rows.values[:, 0],
@@ -61,9 +65,8 @@ def _add_to_city(city: ElementTree.Element, roads: Roads, first_id: int) -> None
 
 
 def _write_scenario(folder: Path, rows: Rows, roads: Roads) -> None:
-    horizon = HORIZONS["av2"]
     columns = {
-        "observed": rows.step < horizon.obs_len,
+        "observed": rows.step < AV2.obs_len,
         "track_id": np.array(rows.ids)[rows.track],
         "object_type": np.array([kind.name.lower() for kind in Kind])[rows.kind],
         "object_category": Role.FRAGMENT - rows.role,
@@ -71,8 +74,8 @@ def _write_scenario(folder: Path, rows: Rows, roads: Roads) -> None:
         **dict(zip(VALUES, rows.values.T, strict=True)),
         "scenario_id": folder.name,
         "start_timestamp": _CLOCK_S * 1e9,
-        "end_timestamp": (_CLOCK_S + (sum(horizon) - 1) * STEP_S) * 1e9,
-        "num_timestamps": sum(horizon),
+        "end_timestamp": (_CLOCK_S + (AV2.steps - 1) * AV2.step_s) * 1e9,
+        "num_timestamps": AV2.steps,
         "focal_track_id": rows.ids[0],
         "city": "synthetic",
     }
@@ -85,20 +88,19 @@ def _archive(roads: Roads) -> dict[str, Any]:
     def line(points: np.ndarray) -> list[dict[str, float]]:
         return [{"x": point.real, "y": point.imag, "z": 0.0} for point in points.tolist()]
 
-    course = np.gradient(roads.lanes, axis=1)
-    left, links = 0.5j * LANE_WIDTH_M * course / np.abs(course), roads.links
+    (left, right), links = roads.boundaries, roads.links
     segments = [
         {
             "is_intersection": bool(roads.inner[lane]),
             "lane_type": "VEHICLE",
-            "left_lane_boundary": line(points + left[lane]),
-            "right_lane_boundary": line(points - left[lane]),
+            "left_lane_boundary": line(left[lane]),
+            "right_lane_boundary": line(right[lane]),
             **{f"{side}_lane_mark_type": "NONE" for side in ("left", "right")},
             **{f"{side}_neighbor_id": None for side in ("left", "right")},
             "predecessors": [before for before, after in links if after == lane],
             "successors": [after for before, after in links if before == lane],
         }
-        for lane, points in enumerate(roads.lanes)
+        for lane in range(len(roads.lanes))
     ]
     parts: dict[str, list[Any]] = {
         "lane_segments": segments,

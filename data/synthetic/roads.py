@@ -25,6 +25,18 @@ class Roads:
     def links(self) -> list[tuple[int, int]]:
         return sorted({link for arm in self.routes for route in arm for link in itertools.pairwise(route)})
 
+    @property
+    def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The left and the right edge of each lane, both [lanes, 10]."""
+        course = np.gradient(self.lanes, axis=1)
+        to_left = 0.5j * LANE_WIDTH_M * course / np.abs(course)
+        return self.lanes + to_left, self.lanes - to_left
+
+    def oncoming(self, lane: int) -> int | None:
+        """The lane on its left, which runs the other way. Lanes in the junction have none."""
+        arm, place = divmod(lane, 2 * _SEGMENTS)
+        return None if self.inner[lane] else (arm + 1) * 2 * _SEGMENTS - 1 - place
+
     def path(self, route: list[int]) -> tuple[np.ndarray, np.ndarray, float]:
         """A route's points, the distance along it of each, and that of its stop line."""
         points = np.append(self.lanes[route, :-1], self.lanes[route[-1], -1])

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from data.lanes import scene_lanes
+from data.lanes import plain_lane_flags, scene_lanes
+from data.map_builder import MapBuilder
+from data.road_map import Element, Link, Part, RoadMap
 from data.scene import Lanes, Scene
+from data.spec import DataSet, Spec, find_spec
 from data.synthetic.roads import Roads, as_xy, build_roads
 from data.synthetic.traffic import Traffic, simulate
 from data.tracks import Rows, build_tracks, with_core
-from data.vocabulary import HORIZONS, Flag, Kind, Role
+from data.vocabulary import Flag, Kind, Role
 
 SPLITS = ("train", "val", "test")
 _GRID_M, _GRID_SIDE = 600, 32  # junctions lie apart, so that many can share one city's map
@@ -21,15 +24,19 @@ class Synthetic:
 
     count: int
     split: str = "train"
-    data_ver: str = "av1"
+    data_ver: DataSet = "av1"
     seed: int = 0
+
+    @property
+    def spec(self) -> Spec:
+        return find_spec(self.data_ver)
 
     @property
     def items(self) -> list[str]:
         return [str(1 + SPLITS.index(self.split) + len(SPLITS) * i) for i in range(self.count)]
 
     def fingerprint(self, items: list[str]) -> str:
-        return f"synthetic {self.data_ver} {self.seed} {items[0]} {items[-1]}"
+        return f"synthetic {self.spec.name} {self.seed} {items[0]} {items[-1]}"
 
     def reader(self) -> "Synthetic":
         return self
@@ -40,40 +47,74 @@ class Synthetic:
     def generate(self, item: str) -> tuple[Roads, Traffic, Rows]:
         random = np.random.default_rng([self.seed, int(item)])
         roads = build_roads(random, _GRID_M * complex(*divmod(int(item), _GRID_SIDE)))
-        horizon = HORIZONS[self.data_ver]
-        traffic = simulate(random, roads, horizon)
-        track, step = np.nonzero(traffic.valid[:, : horizon.obs_len if self.split == "test" else None])
-        position, velocity = traffic.position[track, step], traffic.velocity[track, step]
-        values = np.column_stack([as_xy(position), traffic.heading[track, step], as_xy(velocity)])
+        spec = self.spec
+        traffic = simulate(random, roads, spec.horizon, spec.step_s)
+        track, step = np.nonzero(traffic.valid[:, : spec.obs_len if self.split == "test" else None])
+        values = as_xy(traffic.position[track, step])
+        if spec.has_motion:
+            values = np.column_stack([values, traffic.heading[track, step], as_xy(traffic.velocity[track, step])])
         kind, role = traffic.kind[track], traffic.role[track]
-        if self.data_ver == "av1":  # which has no types, scored tracks, headings or velocities
-            kind, values = np.full_like(kind, Kind.VEHICLE), values[:, :2]
-            role = np.where(role == Role.SCORED, Role.UNSCORED, role)
+        if spec.only_kind is not None:  # a source that does not tell its agents apart
+            kind = np.full_like(kind, spec.only_kind)
+            if spec.agents == "focal":
+                role = np.where(role == Role.SCORED, Role.UNSCORED, role)
         ids = ["AV" if i == 1 else f"{i:03d}" for i in range(len(traffic.kind))]
-        return roads, traffic, Rows(ids, track, step, kind, role, track == 1, values)
+        source_type = np.array([one.name.lower() for one in Kind], object)[kind]
+        return roads, traffic, Rows(ids, track, step, kind, role, track == 1, values, source_type)
 
     def read(self, item: str) -> Scene:
+        spec = self.spec
         roads, _, rows = self.generate(item)
-        horizon = HORIZONS[self.data_ver]
-        origin, tracks = build_tracks(rows, horizon)
-        flags = np.zeros((len(roads.lanes), len(Flag)), bool)
+        origin, tracks = build_tracks(rows, spec.horizon)
+        flags = plain_lane_flags(len(roads.lanes), spec)
         flags[:, Flag.INTERSECTION] = roads.inner
-        if self.data_ver == "av1":
+        if not spec.mark_types:  # as in Argoverse, where a map has either marks or turn directions
             flags[:, Flag.TURN_LEFT], flags[:, Flag.TURN_RIGHT] = roads.turn > 0, roads.turn < 0
-        else:
-            flags[:, [Flag.VEHICLE_LANE, Flag.LEFT_OTHER, Flag.RIGHT_OTHER]] = True
 
         def outline(points: np.ndarray) -> np.ndarray:
             return (as_xy(points) - origin).astype(np.float32)
 
         return Scene(
-            *(item, self.data_ver, "synthetic", origin, with_core(tracks, tracks.core, horizon.obs_len)),
-            lanes=scene_lanes(as_xy(roads.lanes) - origin, flags, roads.links, self.data_ver),
+            id=item,
+            data_ver=spec.name,
+            city="synthetic",
+            origin=origin,
+            tracks=with_core(tracks, tracks.core, spec.obs_len),
+            lanes=scene_lanes(as_xy(roads.lanes) - origin, flags, roads.links, spec),
             drivable=[outline(area) for area in roads.drivable],
             crossings=[outline(np.append(near, far[::-1])) for near, far in roads.crossings],
+            spec=spec,
+            map=_road_map(roads, flags),
+            timestamps_s=np.arange(spec.steps) * spec.step_s,
         )
 
 
-def synthetic_splits(count: int, data_ver: str = "av1", seed: int = 0) -> dict[str, Synthetic]:
+def _road_map(roads: Roads, flags: np.ndarray) -> RoadMap:
+    builder = MapBuilder()
+    centre, left, right = (as_xy(lines) for lines in (roads.lanes, *roads.boundaries))
+    links = roads.links
+    for lane in range(len(roads.lanes)):
+        builder.add_element(lane, Element.LANE, "VEHICLE", flags[lane])
+        builder.add_line(Part.CENTRE, centre[lane])
+        builder.add_line(Part.LEFT_BOUNDARY, left[lane], "NONE")
+        builder.add_line(Part.RIGHT_BOUNDARY, right[lane], "NONE")
+        for before, after in links:
+            if after == lane:
+                builder.add_link(Link.PREDECESSOR, before)
+            if before == lane:
+                builder.add_link(Link.SUCCESSOR, after)
+        if (oncoming := roads.oncoming(lane)) is not None:
+            builder.add_link(Link.LEFT_NEIGHBOUR, oncoming)
+    for number, (near, far) in enumerate(roads.crossings):
+        builder.add_element(number, Element.CROSSING)
+        builder.add_line(Part.FIRST_EDGE, as_xy(near))
+        builder.add_line(Part.SECOND_EDGE, as_xy(far))
+    for number, area in enumerate(roads.drivable):
+        builder.add_element(number, Element.DRIVABLE_AREA)
+        builder.add_line(Part.OUTLINE, as_xy(area))
+    return builder.build()
+
+
+def synthetic_splits(count: int, data_ver: DataSet = "av1", seed: int = 0) -> dict[str, Synthetic]:
     """`count` training scenes, and a quarter as many each for val and test."""
     return {s: Synthetic(count if s == "train" else max(1, count // 4), s, data_ver, seed) for s in SPLITS}

@@ -1,81 +1,72 @@
-"""The two things that a mode does: read the tokens, and feel for the lanes along its own path."""
-
-from typing import Any
+"""The layers that update a target's modes from the tokens around it."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data.vocabulary import STEP_S
 from models.base import Tensors
-from models.lanecast.views import RANGE_M, SPEED_M_S
+from models.lanecast.features import RANGE_M
+from models.lanecast.lane_relative import CHANNELS, LOWEST_LOGIT, lane_relative_features
+from models.lanecast.settings import LanecastSettings
+from models.lanecast.views import Config
 from models.layers import mlp
+from utils.moved import moved_names
 
-_PROBES = 3
-_ALIGNMENT_M2 = 12.0  # what a lane's direction is worth, against its squared distance
-_SOFTNESS_M2 = 2.0
+__getattr__ = moved_names(__name__)
 
 
-class Reader(nn.Module):
-    """Attention with the key and value projections folded onto the queries: there are fewer modes than tokens."""
+class CrossAttention(nn.Module):
+    """The modes attend to the tokens, share their mean, and pass an MLP. The attributes' names are checkpoint keys.
 
-    def __init__(self, cfg: dict[str, Any]) -> None:
+    The tokens are their own keys and values: those projections are folded into `query` and `out`, since there are
+    fewer modes than tokens. So each head of each mode is simply one more query.
+    """
+
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
-        width, folded = cfg["d_embed"], cfg["n_head"] * cfg["d_token"]
-        self.dropout: float = cfg["dropout"]
-        self.read_norm, self.think_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.query, self.out = nn.Linear(width, folded), nn.Linear(folded, width)
+        settings = LanecastSettings.read(cfg)
+        width, all_heads = settings.d_embed, settings.n_head * settings.d_token
+        self.dropout = settings.dropout
+        self.read_norm, self.think_norm = nn.LayerNorm(width), nn.LayerNorm(width)  # before attention, and the MLP
+        self.query, self.out = nn.Linear(width, all_heads), nn.Linear(all_heads, width)
         self.share = nn.Linear(width, width)
         self.think = mlp(width, 2 * width, width)
 
     def forward(self, x: Tensor, tokens: Tensor, bias: Tensor) -> Tensor:
         """x: [targets, modes, width]; tokens: [targets, tokens, width]; bias: [targets, 1 or modes x heads, tokens]."""
-        normed, width = self.read_norm(x), tokens.shape[-1]
-        queries = self.query(normed).flatten(1).unflatten(1, (-1, width))
-        weights = torch.baddbmm(bias, queries, tokens.mT, alpha=width**-0.5).softmax(-1)
-        read = (weights @ tokens).flatten(1).unflatten(1, (x.shape[1], -1))
-        x = x + self.out(read) + self.share(normed.mean(1, keepdim=True))
+        normed = self.read_norm(x)
+        tokens, bias = tokens[:, None], bias[:, None]  # to PyTorch, it is all one head
+        queries = self.query(normed).flatten(1)
+        queries = queries.unflatten(1, (1, -1, tokens.shape[-1]))  # [targets, 1, modes x heads, token width]
+        attended = F.scaled_dot_product_attention(queries, tokens, tokens, bias)
+        attended = attended.flatten(1).unflatten(1, (x.shape[1], -1))  # [targets, modes, heads x token width]
+        x = x + self.out(attended) + self.share(normed.mean(1, keepdim=True))
         return x + F.dropout(self.think(self.think_norm(x)), self.dropout, self.training)
 
 
 class Refiner(nn.Module):
     """Tells each mode how its path lies against the lanes, and turns its attention to where that path ends."""
 
-    def __init__(self, cfg: dict[str, Any]) -> None:
+    def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.probe = mlp(10 * _PROBES, cfg["d_embed"], cfg["d_embed"])
-        self.focus = nn.Parameter(torch.linspace(-3.6, -0.6, cfg["n_head"]))  # log of the logits lost a metre
-        self.reader = Reader(cfg)
+        settings = LanecastSettings.read(cfg)
+        self.step_s = settings.g_step_s
+        self.probe = mlp(CHANNELS, settings.d_embed, settings.d_embed)
+        self.focus = nn.Parameter(torch.linspace(-3.6, -0.6, settings.n_head))  # log of the logits lost a metre
+        self.reader = CrossAttention(settings)
 
     def forward(self, x: Tensor, xy: Tensor, tokens: Tensor, bias: Tensor, views: Tensors) -> Tensor:
+        """xy: [targets, modes, steps, 2], the paths so far."""
         with torch.autocast(x.device.type, enabled=False):
-            felt = feel_lanes(xy, views)
-            gap_x, gap_y = (xy[:, :, -1].permute(2, 0, 1)[..., None] - views["places"][:, :, None]).unbind(0)
-            distance = F.pad((gap_x * gap_x + gap_y * gap_y + 1e-6).sqrt(), (1, 0), value=RANGE_M)
-            nearness = -(distance[:, :, None] * self.focus.exp()[:, None]).flatten(1, 2)
-        return self.reader(x + self.probe(felt), tokens, (bias + nearness).clamp_min(-40))
+            features = lane_relative_features(xy, views, self.step_s)
+            distance = _distance_to_tokens(xy[:, :, -1], views["places"])
+            penalty = (distance[:, :, None] * self.focus.exp()[:, None]).flatten(
+                1, 2
+            )  # [targets, modes x heads, tokens]
+        return self.reader(x + self.probe(features), tokens, (bias - penalty).clamp_min(LOWEST_LOGIT))
 
 
-def feel_lanes(xy: Tensor, views: Tensors) -> Tensor:
-    """At three points of each path: its state, and the offset and turn to the nearest lane that runs its way.
-
-    The nearest is a soft choice, so that rounding cannot flip it. [targets, modes, steps, 2] -> [targets, modes, 30].
-    """
-    steps, segments = xy.shape[2], views["segments"]
-    stride = steps // _PROBES
-    here, before = (xy[:, :, steps - 1 - lag - (_PROBES - 1) * stride :: stride].flatten(1, 2).mT for lag in (0, 2))
-    velocity = (here - before) / (2 * STEP_S)
-    ahead_x, ahead_y = velocity[:, :1] + 0.5, velocity[:, 1:]  # a path at rest faces forward
-    course = torch.cat([ahead_x, ahead_y], 1) * (ahead_x * ahead_x + ahead_y * ahead_y + 0.01).rsqrt()
-
-    seen = views["seen"][:, -(segments.shape[2] // 5) :]
-    base = torch.where(seen.repeat(1, 5), -segments[:, 0].square() - segments[:, 1].square(), -1e9)
-    query, sharpness = torch.cat([2 * here, _ALIGNMENT_M2 * course], 1).mT, 1 / _SOFTNESS_M2
-    score = torch.baddbmm(base[:, None], query, segments, beta=sharpness, alpha=sharpness)
-    weights = score.sub_(score.detach().amax(-1, keepdim=True)).clamp_min_(-40).exp_()  # denormals would be slow
-    x, y, cos, sin = (segments @ weights.mT / weights.sum(-1)[:, None]).unbind(1)
-    x, y = x - here[:, 0], y - here[:, 1]
-    aside, turn = y * cos - x * sin, course[:, 0] * sin - course[:, 1] * cos
-    lane = torch.stack([aside.asinh(), (-aside * sin).asinh(), 3 * turn, cos, sin, (x * x + y * y).log1p() / 2], 1)
-    felt = torch.cat([here / RANGE_M, velocity / SPEED_M_S, lane * seen.any(1)[:, None, None]], 1)
-    return felt.mT.unflatten(1, (xy.shape[1], _PROBES)).flatten(2)
+def _distance_to_tokens(ends: Tensor, places: Tensor) -> Tensor:
+    """[targets, modes, 2], [2, targets, tokens] -> [targets, modes, 1 + tokens]. The blank token comes first."""
+    dx, dy = (ends.permute(2, 0, 1)[..., None] - places[:, :, None]).unbind(0)
+    return F.pad((dx * dx + dy * dy + 1e-6).sqrt(), (1, 0), value=RANGE_M)

@@ -1,20 +1,31 @@
 """The Lanecast network: embed each target's view once, propose its modes, then refine them along the lanes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data.batch import Batch, Paths, first_rows
-from evaluation.ensemble import cluster
 from models.base import Forecaster, Tensors
-from models.lanecast.layers import Reader, Refiner
-from models.lanecast.views import LANE_CHANNELS, NEIGHBOUR_CHANNELS, Lanes, build_views, own_channels
+from models.lanecast.features import LANE_CHANNELS, NEIGHBOUR_CHANNELS
+from models.lanecast.layers import CrossAttention, Refiner
+from models.lanecast.settings import LanecastSettings
+from models.lanecast.views import Config, Lanes, build_views, own_channels
 from models.layers import mlp
+from utils.cluster import cluster
 from utils.geometry import bernstein
 
-_ERROR_ORDER = 2
+_ERROR_ORDER = 2  # of the curve that gives the log of the expected error over time
+_CURVE_M_S = 10 / 3  # an output of 1 moves a path's end as far as this speed would
+_REFINING_SCALE = 0.5  # of a refining curve, against a proposing one
+_ABSENT_LOGIT = -1e4
+
+
+class Modes(NamedTuple):
+    xy: Tensor  # [rows, modes, steps, 2]
+    prob: Tensor  # [rows, modes]
+    error: Tensor  # [rows, modes, steps]
 
 
 class Head(nn.Module):
@@ -22,18 +33,21 @@ class Head(nn.Module):
 
     basis: Tensor
 
-    def __init__(self, cfg: dict[str, Any], scale: float) -> None:
+    def __init__(self, cfg: Config, scale: float) -> None:
         super().__init__()
-        order, steps = cfg["param_order"], cfg["g_pred_len"]
-        self.norm, self.curve = nn.LayerNorm(cfg["d_embed"]), nn.Linear(cfg["d_embed"], 2 * (order + 1))
+        settings = LanecastSettings.read(cfg)
+        control_points, steps = settings.param_order + 1, settings.g_pred_len
+        self.norm, self.curve = nn.LayerNorm(settings.d_embed), nn.Linear(settings.d_embed, 2 * control_points)
         with torch.no_grad():
             self.curve.weight.mul_(0.1)
             self.curve.bias.zero_()
-        reach_m = scale * steps / 3 * torch.linspace(0.05, 1, order + 1)  # later control points move further
-        basis = (bernstein(order, torch.arange(1, steps + 1) / steps) * reach_m).T.contiguous()
-        self.register_buffer("basis", torch.kron(basis, torch.eye(2)), persistent=False)
+        reach_m = scale * _CURVE_M_S * settings.horizon_s * torch.linspace(0.05, 1, control_points)  # later, further
+        weights = bernstein(settings.param_order, torch.arange(1, steps + 1) / steps)  # [steps, control points]
+        basis = (weights * reach_m).T.contiguous()
+        self.register_buffer("basis", torch.kron(basis, torch.eye(2)), persistent=False)  # for x and y at once
 
     def forward(self, x: Tensor) -> Tensor:
+        """[targets, modes, width] -> [targets, modes, steps, 2]."""
         with torch.autocast(x.device.type, enabled=False):
             return (self.curve(self.norm(x.float())) @ self.basis).unflatten(-1, (-1, 2))
 
@@ -41,54 +55,65 @@ class Head(nn.Module):
 class Lanecast(Forecaster):
     """Beyond a `Forecaster`'s outputs it gives `error`, the expected distance at each step of the best mode.
 
-    The loss reads `stages` (the paths after each pass), `logit` and `spread` (that error), all of the plain view.
+    The loss reads `stages` (the paths after each pass), `logit` and `spread` (that error). No test-time augmentation
+    reaches those.
     """
 
+    settings_type = LanecastSettings
     uses_every_parameter = True
+    joint = False
     error_basis: Tensor
     lenses: Tensor
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
         self.cfg = cfg
-        width, token = cfg["d_embed"], cfg["d_token"]
-        self.own = mlp(own_channels(cfg), 2 * width, width)
-        self.neighbour = mlp(NEIGHBOUR_CHANNELS, cfg["d_hidden"], token)
-        self.lane = mlp(LANE_CHANNELS, cfg["d_hidden"], token)
+        self.settings = settings = LanecastSettings.read(cfg)
+        width, token = settings.d_embed, settings.d_token
+        self.own = mlp(own_channels(settings), 2 * width, width)
+        self.neighbour = mlp(NEIGHBOUR_CHANNELS, settings.d_hidden, token)
+        self.lane = mlp(LANE_CHANNELS, settings.d_hidden, token)
         self.blank = nn.Parameter(0.1 * torch.randn(token))  # a token to attend to when nothing else matters
-        self.spread = nn.Linear(width, width * self.num_modes)
+        self.spread = nn.Linear(width, width * self.num_modes)  # sets the modes apart
         nn.init.normal_(self.spread.bias, std=0.5)
-        self.propose = nn.ModuleList(Reader(cfg) for _ in range(cfg["n_propose"]))
-        self.refine = nn.ModuleList(Refiner(cfg) for _ in range(cfg["n_refine"]))
-        self.heads = nn.ModuleList(Head(cfg, 0.5 if stage else 1.0) for stage in range(cfg["n_refine"] + 1))
+        self.propose = nn.ModuleList(CrossAttention(settings) for _ in range(settings.n_propose))
+        self.refine = nn.ModuleList(Refiner(settings) for _ in range(settings.n_refine))
+        self.heads = nn.ModuleList(Head(settings, scale) for scale in [1.0] + [_REFINING_SCALE] * settings.n_refine)
         self.confidence = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 1 + _ERROR_ORDER + 1))
         time = torch.arange(1, self.pred_len + 1) / self.pred_len
         self.register_buffer("error_basis", bernstein(_ERROR_ORDER, time).T.contiguous(), persistent=False)
-        self.register_buffer("lenses", torch.tensor(cfg["lenses"]).float().view(-1, 2), persistent=False)
+        self.register_buffer("lenses", torch.tensor(settings.lenses).float().view(-1, 2), persistent=False)
 
     def build_inputs(self, data: Batch) -> Tensors:
-        lanes, focal = (data.lane_xy, data.lane_flags, data.lane_valid), first_rows(data.target_counts, self.device)
+        lanes = data.lane_xy, data.lane_flags, data.lane_valid
+        focal = first_rows(data.target_counts, self.device)
         return self.look(data.observed, data.kind, data.ego, lanes, data.targets, focal)
 
     def look(self, observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, focal: Tensor) -> Tensors:
-        """One view a target. Outside training, each focal agent's views through the extra lenses follow them."""
-        lenses = self.lenses[:0] if self.training else self.lenses
-        again = targets[focal][:, None].expand(-1, len(lenses), -1).flatten(0, 1)
-        lens = torch.cat([lenses.new_ones(targets.shape), lenses.repeat(focal.shape[0], 1)])
-        views = build_views(observed, kind, ego, lanes, torch.cat([targets, again]), lens, self.cfg)
+        """The inputs from plain tensors: one row a target, then one for each focal agent and test-time augmentation.
+
+        targets: [targets, 2]; focal: [scenes], the row of each scene's focal agent.
+        """
+        augmentations = self.lenses[:0] if self.training else self.lenses  # [augmentations, 2]
+        extra_targets = targets[focal][:, None].expand(-1, len(augmentations), -1).flatten(0, 1)
+        extra_factors = augmentations.repeat(focal.shape[0], 1)
+        all_targets = torch.cat([targets, extra_targets])
+        all_factors = torch.cat([augmentations.new_ones(targets.shape), extra_factors])
+        views = build_views(observed, kind, ego, lanes, all_targets, all_factors, self.settings)
         return views | {"focal": focal, "index": targets}
 
     def forward(self, views: Tensors) -> dict[str, Any]:
-        own = self.own(views["own"]).float()
-        blank = self.blank.expand(own.shape[0], 1, -1)
-        tokens = torch.cat([blank, self.neighbour(views["neighbours"]), self.lane(views["lanes"])], 1)
-        tokens = F.layer_norm(tokens, self.blank.shape)
-        bias = torch.where(F.pad(views["seen"], (1, 0), value=True), 0.0, -1e4)[:, None]
+        own = self.own(views["own"]).float()  # [rows, width]
+        tokens, bias = self._embed_tokens(views)
 
-        x = own[:, None] + self.spread(F.layer_norm(own, own.shape[1:])).unflatten(1, (self.num_modes, -1))
-        for reader in self.propose:
-            x = reader(x, tokens, bias)
+        # Propose: the modes start from the target's own past, and add a curve to the constant-velocity prior.
+        differences = self.spread(F.layer_norm(own, own.shape[1:])).unflatten(1, (self.num_modes, -1))
+        x = own[:, None] + differences  # [rows, modes, width]
+        for layer in self.propose:
+            x = layer(x, tokens, bias)
         stages = [views["coasting"][:, None] + self.heads[0](x)]
+
+        # Refine: each pass sees how the paths lie against the lanes, and adds another curve.
         for stage, refiner in enumerate(self.refine, 1):
             xy = stages[-1].detach() if self.training else stages[-1]  # each pass has its own loss
             x = refiner(x, xy, tokens, bias, views)
@@ -96,24 +121,49 @@ class Lanecast(Forecaster):
 
         with torch.autocast(x.device.type, enabled=False):
             confidence = self.confidence(x)
-            logit, error = confidence[..., 0], (confidence[..., 1:] @ self.error_basis).exp()
-            count, focal = views["index"].shape[0], views["focal"]
-            modes = {"xy": stages[-1] / views["lens"][:, None, None], "prob": logit.softmax(1), "error": error}
-            if not self.training and len(self.lenses):
-                modes = _merge_looks(modes, focal, count, self.num_modes)
-            modes["prob"] = ((modes["prob"] + 1e-12).log() / self.cfg["temperature"]).softmax(1)
-        rows = modes | {"logit": logit, "spread": error, "anchor": views["anchor"], "frame": views["frame"]}
-        outputs = {name: values[:count] for name, values in rows.items()}
-        return outputs | {"stages": [xy[:count] for xy in stages], "index": views["index"], "focal": focal}
+            logit = confidence[..., 0]
+            error = (confidence[..., 1:] @ self.error_basis).exp()
+            final = self._final_modes(Modes(stages[-1], logit.softmax(1), error), views)
+
+        targets = views["index"].shape[0]  # the rows after these are the test-time augmentations
+        return {
+            "xy": final.xy[:targets],
+            "prob": final.prob[:targets],
+            "error": final.error[:targets],
+            "anchor": views["anchor"][:targets],
+            "frame": views["frame"][:targets],
+            "index": views["index"],
+            "focal": views["focal"],
+            "stages": [xy[:targets] for xy in stages],
+            "logit": logit[:targets],
+            "spread": error[:targets],
+        }
+
+    def _embed_tokens(self, views: Tensors) -> tuple[Tensor, Tensor]:
+        """The blank, the neighbours and the lane pieces, [rows, tokens, width]; and a bias that hides absent ones."""
+        blank = self.blank.expand(views["own"].shape[0], 1, -1)
+        tokens = torch.cat([blank, self.neighbour(views["neighbours"]), self.lane(views["lanes"])], 1)
+        present = F.pad(views["seen"], (1, 0), value=True)
+        return F.layer_norm(tokens, self.blank.shape), torch.where(present, 0.0, _ABSENT_LOGIT)[:, None]
+
+    def _final_modes(self, modes: Modes, views: Tensors) -> Modes:
+        """Undo the test-time augmentations, merge them into the focal agents' modes, and apply the temperature."""
+        modes = modes._replace(xy=modes.xy / views["lens"][:, None, None])
+        if not self.training and len(self.lenses):
+            modes = _merge_augmented(modes, views["focal"], views["index"].shape[0])
+        return modes._replace(prob=((modes.prob + 1e-12).log() / self.settings.temperature).softmax(1))
 
 
-def _merge_looks(modes: Tensors, focal: Tensor, count: int, keep: int) -> Tensors:
-    """Replace each focal agent's modes with the clusters of those from all its views, which lie after row `count`."""
-    looks = {
-        name: torch.cat([values[focal], values[count:].reshape(focal.shape[0], -1, *values.shape[2:])], 1)
-        for name, values in modes.items()
-    }
-    shares, prob = cluster(looks["xy"][:, :, -1], looks["prob"], keep)
-    xy = (shares @ looks["xy"].flatten(2)).unflatten(2, (-1, 2))
-    merged = {"xy": xy, "prob": prob, "error": shares @ looks["error"]}
-    return {name: values.index_put((focal,), merged[name]) for name, values in modes.items()}
+def _merge_augmented(modes: Modes, focal: Tensor, targets: int) -> Modes:
+    """Replace each focal agent's modes with the clusters of its own and those of its rows after the first `targets`."""
+
+    def pooled(values: Tensor) -> Tensor:
+        """[rows, modes, ...] -> [scenes, modes x (1 + augmentations), ...]."""
+        augmented = values[targets:].reshape(focal.shape[0], -1, *values.shape[2:])
+        return torch.cat([values[focal], augmented], 1)
+
+    pool = Modes(*map(pooled, modes))
+    shares, prob = cluster(pool.xy[:, :, -1], pool.prob, modes.prob.shape[1])  # shares: [scenes, modes, pooled modes]
+    xy = (shares @ pool.xy.flatten(2)).unflatten(2, (-1, 2))
+    merged = Modes(xy, prob, shares @ pool.error)
+    return Modes(*(old.index_put((focal,), new) for old, new in zip(modes, merged, strict=True)))

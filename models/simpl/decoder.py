@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from data.vocabulary import STEP_S
 from models.layers import blocks
+from models.simpl.settings import SimplSettings
 from utils.errors import UserError, nearest
 from utils.geometry import bernstein
 
 
-def curve_bases(param_out: str, order: int, steps: int) -> tuple[Tensor, Tensor]:
+def curve_bases(param_out: str, order: int, steps: int, step_s: float = STEP_S) -> tuple[Tensor, Tensor]:
     """Matrices that take a curve's parameters to its points and its velocities: each [steps, parameters]."""
     t = torch.linspace(0, 1, steps, dtype=torch.float64)
     if param_out == "bezier":
@@ -25,24 +26,27 @@ def curve_bases(param_out: str, order: int, steps: int) -> tuple[Tensor, Tensor]
         slopes = torch.gradient(points, dim=0)[0] * steps
     else:
         raise UserError(f"net.param_out is {param_out!r}. {nearest(str(param_out), ['bezier', 'monomial', 'none'])}")
-    return points.float(), (slopes / (steps * STEP_S)).float()
+    return points.float(), (slopes / (steps * step_s)).float()
 
 
 class Decoder(nn.Module):
     points: Tensor
     slopes: Tensor
 
-    def __init__(self, cfg: dict[str, Any]) -> None:
+    def __init__(self, cfg: dict[str, Any] | SimplSettings) -> None:
         super().__init__()
-        width, self.modes = cfg["d_embed"], cfg["g_num_modes"]
-        points, slopes = curve_bases(cfg["param_out"], cfg.get("param_order", 0), cfg["g_pred_len"])
+        settings = SimplSettings.read(cfg)
+        width, self.modes = settings.d_embed, settings.g_num_modes
+        points, slopes = curve_bases(
+            settings.param_out, settings.param_order or 0, settings.g_pred_len, settings.g_step_s
+        )
         self.register_buffer("points", points, persistent=False)
         self.register_buffer("slopes", slopes, persistent=False)
         self.multihead_proj = blocks(width, width * self.modes // 2, width * self.modes)
         self.cls = blocks(width, width, width, head=1)
         self.reg = blocks(width, width, width, head=2 * points.shape[1])
         with torch.no_grad():
-            self.reg[-1].get_parameter("weight").mul_(cfg.get("init_gain", 1.0))
+            self.reg[-1].get_parameter("weight").mul_(settings.init_gain)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         modes = self.multihead_proj(x).unflatten(1, (self.modes, -1))

@@ -8,7 +8,7 @@ These rewrites change no result:
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from torch.utils.checkpoint import checkpoint
 from data.batch import from_host
 from models.layers import blocks
 from models.simpl.features import Tokens, relative_poses
+from models.simpl.settings import SimplSettings
+
+_MASKED_LOGIT = 1e4  # taken from the logit of a sender that is only padding
 
 
 class FusionLayer(nn.Module):
@@ -69,71 +72,101 @@ class FusionLayer(nn.Module):
         drop = partial(F.dropout, p=self.dropout, training=self.training)
         value = self.multihead_attn.in_proj_weight.chunk(3)[2].unflatten(0, (self.heads, -1))
         bias = self.multihead_attn.in_proj_bias.chunk(3)[2].view(self.heads, -1)
-        read = torch.einsum("...hd,hcd->...hc", pooled, value) + mass[..., None] * bias
-        x = self.norm2(x + drop(self.multihead_attn.out_proj(read.flatten(-2))))
+        attended = torch.einsum("...hd,hcd->...hc", pooled, value) + mass[..., None] * bias
+        x = self.norm2(x + drop(self.multihead_attn.out_proj(attended.flatten(-2))))
         return self.norm3(x + drop(self.linear2(drop(self.linear1(x).relu_()))))
 
 
 class Fusion(nn.Module):
     """A GPU takes the whole batch at once, padded. A CPU takes `chunk_pairs` pairs at a time, which stay in cache."""
 
-    def __init__(self, cfg: dict[str, Any]) -> None:
+    def __init__(self, cfg: dict[str, Any] | SimplSettings) -> None:
         super().__init__()
-        width, edge_width, count = cfg["d_embed"], cfg["d_rpe"], cfg["n_scene_layer"]
-        self.chunk_pairs: int = cfg.get("chunk_pairs", 1024)
-        self.recompute: bool = cfg.get("recompute", False)
-        self.proj_actor, self.proj_lane = blocks(cfg["d_actor"], width), blocks(cfg["d_lane"], width)
-        self.proj_rpe_scene = blocks(cfg["d_rpe_in"], edge_width)
-        layers = [
-            FusionLayer(width, edge_width, cfg["n_scene_head"], cfg["dropout"], cfg["update_edge"] and i < count - 1)
-            for i in range(count)
-        ]
+        settings = SimplSettings.read(cfg)
+        width, edge_width, count = settings.d_embed, settings.d_rpe, settings.n_scene_layer
+        self.chunk_pairs, self.recompute = settings.chunk_pairs, settings.recompute
+        self.proj_actor, self.proj_lane = blocks(settings.d_actor, width), blocks(settings.d_lane, width)
+        self.proj_rpe_scene = blocks(settings.d_rpe_in, edge_width)
+        layers = []
+        for depth in range(count):
+            update_edge = settings.update_edge and depth < count - 1  # nothing would read the last layer's edges
+            layers.append(FusionLayer(width, edge_width, settings.n_scene_head, settings.dropout, update_edge))
         self.fuse_scene = nn.ModuleDict({"fusion": nn.ModuleList(layers)})
 
     def forward(self, agents: Tensor, lanes: Tensor, tokens: Tokens) -> Tensor:
-        """Packed agent and lane tokens -> the fused agent tokens."""
+        """Packed agent and lane tokens -> the fused agent tokens, [agents, width]."""
         x = torch.cat([self.proj_actor(agents), self.proj_lane(lanes)])
-        counts = np.array([tokens.agent_counts, tokens.piece_counts])
-        starts = (counts.cumsum() - counts.ravel()).reshape(2, -1)
-        chunked = self.chunk_pairs > 0 and x.device.type == "cpu"
+        scenes = np.arange(len(tokens.agent_counts))
+        in_chunks = self.chunk_pairs > 0 and x.device.type == "cpu"
+        groups = np.split(scenes, len(scenes)) if in_chunks else [scenes]  # a scene by itself needs no padding
         fused = []
-        for scenes in np.arange(counts.shape[1])[:, None] if chunked else [slice(None)]:
-            (agent_count, piece_count), (agent_start, piece_start) = counts[:, scenes, None], starts[:, scenes, None]
-            slot = np.arange((agent_count + piece_count).max())
-            real = slot < agent_count + piece_count
-            rows = np.where(slot < agent_count, agent_start + slot, piece_start + slot - agent_count) * real
-            index = from_host(rows, x.device)
-            mask = None if chunked else (from_host(real, x.device)[:, None, None] - 1) * 1e4
-            result = self._fuse(x[index], tokens.pose[index], mask, int(agent_count.max()))
-            fused.append(
-                result.flatten(0, 1)[from_host(np.flatnonzero(slot[: result.shape[1]] < agent_count), x.device)]
-            )
+        for group in groups:
+            slots = _slots(tokens, group)
+            rows = from_host(slots.rows, x.device)
+            mask = None if in_chunks else (from_host(slots.is_token, x.device)[:, None, None] - 1) * _MASKED_LOGIT
+            padded = self._fuse(x[rows], tokens.pose[rows], mask, slots.is_agent.shape[1])
+            fused.append(padded.flatten(0, 1)[from_host(np.flatnonzero(slots.is_agent), x.device)])
         return torch.cat(fused)
 
     def _fuse(self, x: Tensor, pose: Tensor, mask: Tensor | None, agents: int) -> Tensor:
-        """x: [scenes, tokens, width], each scene's agents first -> [scenes, agents, width]."""
+        """x: [scenes, tokens, width], each scene's agents first -> [scenes, agents, width].
+
+        The receivers are taken in chunks, each with all the senders. No chunk holds both agents and lanes, so the
+        chunks of lanes can be left out once nothing depends on them.
+        """
         tokens = x.shape[1]
-        rows = max(1, self.chunk_pairs // tokens) if mask is None else tokens
-        agent_sizes, lane_sizes = ([min(rows, n - i) for i in range(0, n, rows)] for n in (agents, tokens - agents))
-        sizes = agent_sizes + lane_sizes
-        edges = list(relative_poses(pose, pose).split(sizes, 1))
+        chunk_size = max(1, self.chunk_pairs // tokens) if mask is None else tokens
+        agent_chunks = _chunk_sizes(agents, chunk_size)
+        chunks = agent_chunks + _chunk_sizes(tokens - agents, chunk_size)
+        edges = list(relative_poses(pose, pose).split(chunks, 1))  # each [scenes, receivers, senders, channels]
+
         layers: Any = self.fuse_scene["fusion"]
         for depth, layer in enumerate(layers):
-            weight, receiver, sender, query = layer.project(x)
-            remaining = len(layers) - 1 - depth
-            receivers, queries = receiver.split(sizes, 1), query.split(sizes, 1)
+            layers_after = len(layers) - 1 - depth
+            edge_weight, as_receiver, as_sender, query = layer.project(x)
+            receivers, queries = as_receiver.split(chunks, 1), query.split(chunks, 1)
+            on_pairs = self._work_on_pairs(layer, is_first=depth == 0)
             pooled, mass = [], []
-            for i in range(len(sizes if remaining else agent_sizes)):
-                update = layer.update_edge and (remaining > 1 or i < len(agent_sizes))
-                step: Callable[..., Any] = partial(self.pairs, layer, depth == 0)
-                if self.recompute and torch.is_grad_enabled():
-                    step = partial(checkpoint, step, use_reentrant=False)
-                edges[i], part, part_mass = step(edges[i], weight, receivers[i], sender, queries[i], mask, update)
-                pooled.append(part)
-                mass.append(part_mass)
-            x = layer.finish(x if remaining else x[:, :agents], torch.cat(pooled, 1), torch.cat(mass, 1))
+            for chunk in range(len(chunks) if layers_after else len(agent_chunks)):
+                read_again = chunk < len(agent_chunks) or layers_after > 1  # the last layer has agent receivers only
+                update = layer.update_edge and read_again
+                edges[chunk], chunk_pooled, chunk_mass = on_pairs(
+                    edges[chunk], edge_weight, receivers[chunk], as_sender, queries[chunk], mask, update
+                )
+                pooled.append(chunk_pooled)
+                mass.append(chunk_mass)
+            x = layer.finish(x if layers_after else x[:, :agents], torch.cat(pooled, 1), torch.cat(mass, 1))
         return x
+
+    def _work_on_pairs(self, layer: FusionLayer, is_first: bool) -> Callable[..., Any]:
+        """With `recompute`, the pairs keep nothing for the backward pass, which computes them again."""
+        work = partial(self.pairs, layer, is_first)
+        return partial(checkpoint, work, use_reentrant=False) if self.recompute and torch.is_grad_enabled() else work
 
     def pairs(self, layer: FusionLayer, first: bool, edge: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
         """The first layer embeds the relative poses as it goes, while they are in cache."""
         return layer.pairs(self.proj_rpe_scene(edge) if first else edge, *rest)
+
+
+class _Slots(NamedTuple):
+    """Some scenes' tokens laid out one scene a row: its agents, then its lane pieces, then padding."""
+
+    rows: np.ndarray  # [scenes, slots]: where each slot's token lies among the packed ones; 0 for padding
+    is_token: np.ndarray  # [scenes, slots]
+    is_agent: np.ndarray  # [scenes, the most agents in a scene]
+
+
+def _slots(tokens: Tokens, scenes: np.ndarray) -> _Slots:
+    """The packed tokens are the agents of every scene, followed by the lane pieces of every scene."""
+    agent_counts, piece_counts = np.array(tokens.agent_counts), np.array(tokens.piece_counts)
+    first_agent = (agent_counts.cumsum() - agent_counts)[scenes, None]
+    first_piece = (agent_counts.sum() + piece_counts.cumsum() - piece_counts)[scenes, None]
+    agents, pieces = agent_counts[scenes, None], piece_counts[scenes, None]
+    slot = np.arange((agents + pieces).max())
+    is_agent, is_token = slot < agents, slot < agents + pieces
+    rows = np.where(is_agent, first_agent + slot, first_piece + slot - agents)
+    return _Slots(rows * is_token, is_token, is_agent[:, : agents.max()])
+
+
+def _chunk_sizes(count: int, most: int) -> list[int]:
+    return [min(most, count - start) for start in range(0, count, most)]

@@ -1,17 +1,27 @@
 """SIMPL's loss: the winning mode's error, a margin on its probability, and its heading."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional as F
 
 from data.batch import Batch
 from data.vocabulary import Kind
 from models.base import MeanLoss, Tensors, Terms, local_truth
-from utils.geometry import at_step, direction, last_seen, length
+from models.simpl.settings import SimplLossSettings
+from utils.geometry import at_step, direction, length
+from utils.masks import last_seen
 
 
 class SimplLoss(MeanLoss):
+    settings_type = SimplLossSettings
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        self.settings = SimplLossSettings.read(cfg)
+
     def terms(self, out: Tensors, data: Batch) -> Terms:
-        cfg = self.cfg
+        settings = self.settings
         truth, valid = local_truth(out, data)
         last = last_seen(valid)
         valid = valid & (last > 0)[:, None]
@@ -19,15 +29,15 @@ class SimplLoss(MeanLoss):
         final = length(out["xy"][rows, :, last].detach() - at_step(truth, last)[:, None])
         lowest, winner = final.min(1)
 
-        shortfall = cfg["mgn"] - (out["prob"][rows, winner, None] - out["prob"])
-        close = (last > 0) & (lowest < cfg["cls_th"])
-        rivals = close[:, None] & (final - lowest[:, None] > cfg["cls_ignore"]) & (shortfall > 0)
+        shortfall = settings.mgn - (out["prob"][rows, winner, None] - out["prob"])
+        close = (last > 0) & (lowest < settings.cls_th)
+        rivals = close[:, None] & (final - lowest[:, None] > settings.cls_ignore) & (shortfall > 0)
         error = F.smooth_l1_loss(out["xy"][rows, winner], truth, reduction="none").sum(-1)
         terms = {
-            "cls_loss": (cfg["cls_coef"] * (shortfall * rivals).sum(), rivals.sum()),
-            "reg_loss": (cfg["reg_coef"] * (error * valid).sum(), valid.sum()),
+            "cls_loss": (settings.cls_coef * (shortfall * rivals).sum(), rivals.sum()),
+            "reg_loss": (settings.reg_coef * (error * valid).sum(), valid.sum()),
         }
-        if cfg.get("yaw_loss") and data.future.heading is not None:
+        if settings.yaw_loss and data.future.heading is not None:
             scene, agent = out["index"].unbind(1)
             kind = data.kind[scene, agent, None]
             steered = valid & (kind <= Kind.BUS) & (kind != Kind.PEDESTRIAN)

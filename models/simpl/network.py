@@ -10,21 +10,25 @@ from models.simpl.decoder import Decoder
 from models.simpl.encoders import AgentEncoder, LaneEncoder
 from models.simpl.features import Tokens, build_tokens
 from models.simpl.fusion import Fusion
+from models.simpl.settings import SimplSettings
 from utils.geometry import frame_of
 
 
 class Simpl(Forecaster):
     """Predicts every core agent, whichever targets were asked for: the others cost it nothing more."""
 
+    settings_type = SimplSettings
     uses_every_parameter = True
+    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.channels = cfg["in_actor"], cfg["in_lane"]
-        self.actor_net = AgentEncoder(cfg["in_actor"], cfg["d_actor"], cfg["n_fpn_scale"], cfg.get("norm", "GN"))
-        self.lane_net = LaneEncoder(cfg["in_lane"], cfg["d_lane"])
-        self.fusion_net = Fusion(cfg)
-        self.pred_net = Decoder(cfg)
+        settings = SimplSettings.read(cfg)
+        self.channels = settings.in_actor, settings.in_lane
+        self.actor_net = AgentEncoder(settings.in_actor, settings.d_actor, settings.n_fpn_scale, settings.norm)
+        self.lane_net = LaneEncoder(settings.in_lane, settings.d_lane)
+        self.fusion_net = Fusion(settings)
+        self.pred_net = Decoder(settings)
 
     def build_inputs(self, data: Batch) -> Tokens:
         return build_tokens(data, *self.channels)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from data.augment import mirror, shift_time, warp
 from data.dataset import SceneDataset
-from data.readers.sources import find_splits
+from data.readers.argoverse import find_splits
 from data.store import Store
 from data.store.writer import write_store
 from data.synthetic.source import Synthetic

@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch import nn
 
+from data.collate import batch_of
 from data.synthetic.source import Synthetic
 from evaluation.attack import Attack
 from loader import parallel
 from loader.construct import _LEGACY_TENSOR_CONSTRUCTOR, ConstructorManager, without_storage
 from loader.pipeline import Pipeline
 from loader.prefetch import CudaFetcher
-from tests.support import batch_of, loader_for, needs_cuda
+from tests.support import loader_for, needs_cuda
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])

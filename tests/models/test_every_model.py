@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from benchmarks.operators import count_operators
+from data.collate import batch_of
 from data.scene import Scene
 from data.store import Store
 from data.synthetic.source import Synthetic
-from tests.support import batch_of, loader_for, moved, needs_cuda, predictor_for
+from tests.support import loader_for, moved, needs_cuda, predictor_for
 from utils.tensors import to_device
 
 every_model = pytest.mark.parametrize("model", ["lanecast", "simpl", "constant_velocity"])

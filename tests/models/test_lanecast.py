@@ -10,16 +10,17 @@ from torch.utils.flop_counter import FlopCounterMode
 import export
 from benchmarks.scenes import crowded
 from data.augment import mirror
+from data.collate import batch_of
+from data.spec import HORIZONS
 from data.store import Store
 from data.synthetic.source import Synthetic
-from data.vocabulary import HORIZONS
 from evaluation.attack import ACCELERATION_M_S2, Attack
 from evaluation.ensemble import ensemble
 from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.pipeline import Pipeline
 from models.lanecast.portable import onnx_inputs
-from tests.support import batch_of, loader_for
+from tests.support import loader_for
 from utils.errors import UserError
 
 

@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from benchmarks.plain_simpl import PlainSimpl
+from data.collate import batch_of
 from data.store import Store
 from data.synthetic.source import Synthetic
 from evaluation.predictions import PredictionFile
 from loader import Loader
-from tests.support import batch_of, evaluate, loader_for, needs_cuda, read_json
+from tests.support import evaluate, loader_for, needs_cuda, read_json
 from utils.tensors import to_device
 
 

@@ -1,0 +1,176 @@
+"""A data set as a value. It travels with every scene, store and checkpoint, so no other code needs to know a name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import msgspec
+
+from data.vocabulary import AGENT_CHOICES, Horizon, Kind
+from utils.errors import UserError, nearest
+
+_ERRORS = "evaluation.metrics.displacement"
+_OFF_ROAD = "evaluation.metrics.road:OffRoad"
+_WORLDS = "evaluation.metrics.multi_agent:WorldErrors"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Classes are named as "module:Class", as in a config."""
+
+    name: str
+    step_s: float  # seconds from one step to the next
+    obs_len: int  # steps observed; the last of them is "now"
+    pred_len: int  # steps predicted
+    modes: int = 6  # K: how many of an agent's most probable futures are scored
+    agents: str = "focal"  # who is scored: one of AGENT_CHOICES
+
+    reader: str | None = None  # a `Download`, which preprocess.py finds the scenes with
+    metrics: tuple[str, ...] = (f"{_ERRORS}:Displacement", _OFF_ROAD, _WORLDS)  # each a `Metric`
+    submission: str | None = None  # a `Submission`, if the data set has an official file
+
+    piece_length_m: float = 10.0  # lanes are cut into pieces of about this length
+    collision_m: float = 1.0  # two agents collide if they come this close
+    has_motion: bool = False  # whether tracks have headings and velocities
+    only_kind: int | None = None  # the `Kind` of every agent, if the source does not tell them apart
+
+    # The source's own names. A batch numbers them by their place here, and any other name by the tuple's length.
+    agent_types: tuple[str, ...] = ()
+    element_types: tuple[str, ...] = ()
+    mark_types: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("step_s", "piece_length_m", "collision_m"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise UserError(f"{name} of the data set {self.name} is {getattr(self, name)}; it must be above 0.")
+        for name in ("obs_len", "pred_len", "modes"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise UserError(f"{name} of the data set {self.name} must be a whole number from 1 up.")
+        if self.agents not in AGENT_CHOICES:
+            raise UserError(f"agents of {self.name} is {self.agents!r}. {nearest(self.agents, AGENT_CHOICES)}")
+        for name in ("metrics", "agent_types", "element_types", "mark_types"):
+            names = getattr(self, name)
+            if isinstance(names, str) or not all(isinstance(one, str) for one in names):
+                raise UserError(f"{name} of the data set {self.name} must be a tuple of strings.")
+            object.__setattr__(self, name, tuple(names))
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.obs_len} steps observed and {self.pred_len} predicted, at {1 / self.step_s:g} Hz)"
+
+    @property
+    def horizon(self) -> Horizon:
+        return Horizon(self.obs_len, self.pred_len)
+
+    @property
+    def steps(self) -> int:
+        return self.obs_len + self.pred_len
+
+    def cropped(self, obs_len: int, pred_len: int) -> "Spec":
+        """The same data set with a shorter history or horizon."""
+        if obs_len > self.obs_len or pred_len > self.pred_len:
+            raise UserError(f"{self} is too short to observe {obs_len} steps and predict {pred_len}.")
+        return replace(self, obs_len=obs_len, pred_len=pred_len)
+
+    def serves(self, model: "Spec") -> bool:
+        """Whether a model made for `model` can run on these scenes: as they are, or cropped if they are its own."""
+        if not math.isclose(self.step_s, model.step_s):
+            return False
+        long_enough = model.obs_len <= self.obs_len and model.pred_len <= self.pred_len
+        return self.horizon == model.horizon or (self.name == model.name and long_enough)
+
+    def stored(self) -> str | dict[str, Any]:
+        """As plain values, which `find_spec` reads. A shipped data set needs only its name."""
+        return self.name if self == SPECS.get(self.name) else msgspec.json.decode(msgspec.json.encode(asdict(self)))
+
+
+AV1 = Spec(
+    name="av1",
+    step_s=0.1,
+    obs_len=20,
+    pred_len=30,
+    reader="data.readers.argoverse:Argoverse",
+    metrics=(f"{_ERRORS}:Av1Displacement", _OFF_ROAD, _WORLDS),
+    submission="evaluation.submission:Av1Submission",
+    only_kind=Kind.VEHICLE.value,
+    agent_types=("AGENT", "AV", "OTHERS"),
+)
+
+AV2 = Spec(
+    name="av2",
+    step_s=0.1,
+    obs_len=50,
+    pred_len=60,
+    reader="data.readers.argoverse:Argoverse",
+    submission="evaluation.submission:Av2Submission",
+    piece_length_m=15.0,
+    has_motion=True,
+    agent_types=(
+        "vehicle",
+        "pedestrian",
+        "motorcyclist",
+        "cyclist",
+        "bus",
+        "static",
+        "background",
+        "construction",
+        "riderless_bicycle",
+        "unknown",
+    ),
+    element_types=("VEHICLE", "BIKE", "BUS"),
+    mark_types=(
+        "DASH_SOLID_YELLOW",
+        "DASH_SOLID_WHITE",
+        "DASHED_WHITE",
+        "DASHED_YELLOW",
+        "DOUBLE_SOLID_YELLOW",
+        "DOUBLE_SOLID_WHITE",
+        "DOUBLE_DASH_YELLOW",
+        "DOUBLE_DASH_WHITE",
+        "SOLID_YELLOW",
+        "SOLID_WHITE",
+        "SOLID_DASH_WHITE",
+        "SOLID_DASH_YELLOW",
+        "SOLID_BLUE",
+        "NONE",
+        "UNKNOWN",
+    ),
+)
+
+ETH_UCY = Spec(
+    name="eth_ucy",
+    step_s=0.4,
+    obs_len=8,
+    pred_len=12,
+    modes=20,
+    agents="scored",
+    reader="data.readers.eth_ucy:EthUcy",
+    metrics=(f"{_ERRORS}:SeparateDisplacement", _WORLDS),
+    collision_m=0.2,
+    only_kind=Kind.PEDESTRIAN.value,
+)
+
+SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY)}
+HORIZONS = {name: spec.horizon for name, spec in SPECS.items()}
+PIECE_LENGTH_M = {name: spec.piece_length_m for name, spec in SPECS.items()}
+
+DataSet = Spec | str  # wherever `data_ver` is asked for: a spec, or the name of a shipped one
+
+
+def find_spec(data_ver: DataSet | Mapping[str, Any]) -> Spec:
+    """From a spec, the name of a shipped one, or what `Spec.stored` gave."""
+    if isinstance(data_ver, Spec):
+        return data_ver
+    if isinstance(data_ver, Mapping):
+        try:
+            return msgspec.convert(data_ver, Spec)
+        except msgspec.ValidationError as error:
+            raise UserError(f"the description of the data set is not one that this release reads: {error}") from error
+    if data_ver not in SPECS:
+        raise UserError(f"data_ver is {data_ver!r}. {nearest(str(data_ver), SPECS)}")
+    return SPECS[data_ver]
+
+
+def steps_in(seconds: float, step_s: float, at_least: int = 1) -> int:
+    """A time as a number of steps. Models state times in seconds, so that they mean the same at any rate."""
+    return max(at_least, round(seconds / step_s))

@@ -1,0 +1,76 @@
+"""95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from evaluation.metrics.base import Metric
+from evaluation.scores import Scores, Totals
+
+RESAMPLES = 1000
+Estimates = dict[str, dict[str, float]]  # for each metric: its `mean` (the value itself), `low`, `high` and `count`
+_PERCENTILES = [2.5, 97.5]
+
+
+def bootstrap(totals: Totals) -> Estimates:
+    """For metrics that are means, from each scene's sum and count."""
+    if not totals:
+        return {}
+    sums, counts = (np.array(part, np.float64) for part in zip(*totals.values(), strict=True))  # [metrics, scenes]
+    with np.errstate(invalid="ignore"):  # a draw may miss a rare group
+        means = [sums @ times / (counts @ times) for times in _draws(sums.shape[1])]
+    low, high = np.nanpercentile(means, _PERCENTILES, axis=0)
+    return {
+        name: _estimate(sums[i].sum() / counts[i].sum(), low[i], high[i], counts[i].sum())
+        for i, name in enumerate(totals)
+    }
+
+
+def estimates(scores: Scores) -> Estimates:
+    """Of every headline metric."""
+    found = bootstrap(scores.headline())
+    for metric in scores.metrics:
+        if not metric.is_mean:
+            found |= _resampled(partial(scores.reduced, metric), scores)
+    return found
+
+
+def differences(ours: Scores, theirs: Scores) -> Estimates:
+    """Ours minus theirs, paired by scene. Both have the same metrics and the same scenes."""
+
+    def difference(our_metric: Metric, their_metric: Metric, times: np.ndarray | None) -> dict[str, float]:
+        mine, other = ours.reduced(our_metric, times), theirs.reduced(their_metric, times)
+        return {name: mine[name] - other[name] for name in mine if name in other}
+
+    mine, other = ours.headline(), theirs.headline()
+    found = bootstrap({name: (sums - other[name][0], counts) for name, (sums, counts) in mine.items() if name in other})
+    for our_metric, their_metric in zip(ours.metrics, theirs.metrics, strict=True):
+        if not our_metric.is_mean:
+            found |= _resampled(partial(difference, our_metric, their_metric), ours)
+    return found
+
+
+def _resampled(measure: Callable[[np.ndarray | None], dict[str, float]], scores: Scores) -> Estimates:
+    """For any other metric, by reducing its rows again at each draw."""
+    drawn = defaultdict(list)
+    for times in _draws(len(scores.scene_ids)):
+        for name, value in measure(times).items():
+            drawn[name].append(value)
+    found = {}
+    for name, value in measure(None).items():
+        low, high = np.nanpercentile(drawn[name], _PERCENTILES)
+        found[name] = _estimate(value, low, high, scores.agent_count)
+    return found
+
+
+def _draws(scenes: int) -> Iterator[np.ndarray]:
+    """How often each scene is drawn, [scenes], in each resample."""
+    random = np.random.default_rng(0)
+    for _ in range(RESAMPLES):
+        yield np.bincount(random.integers(scenes, size=scenes), minlength=scenes)
+
+
+def _estimate(value: float, low: float, high: float, count: float) -> dict[str, float]:
+    return {"mean": float(value), "low": float(low), "high": float(high), "count": int(count)}

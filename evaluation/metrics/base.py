@@ -1,0 +1,52 @@
+"""What a metric is. Validation and eval.py use the same ones: the data set's, and those in `eval.extra_metrics`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from data.spec import Spec
+from evaluation.forecast import Forecast
+from evaluation.truth import Truth
+
+MISS_M = 2.0
+Columns = dict[str, np.ndarray]  # each a vector of numbers
+
+
+@dataclass(frozen=True)
+class Rules:
+    spec: Spec
+    k: int  # how many of the most probable modes are scored
+    miss_m: float = MISS_M
+
+
+class Metric:
+    """It gives rows for each scene, and then reduces the rows of all scenes, so no split into ranks changes it."""
+
+    names: tuple[str, ...] = ()  # the keys that `reduce` gives
+    higher_is_better = False
+    multi_agent = False  # whether it judges a scene's scored agents together; `--agents focal` then leaves it out
+    whole_map = False  # whether it reads `truth.scene.map`, or the details that come with it
+
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+
+    def rows(self, truth: Truth, forecast: Forecast) -> Columns:
+        """One scene's rows. Both arguments list the same agents in the same order, and the forecast has all its modes.
+
+        Each column may have any length. NaN marks a value that is not known.
+        """
+        raise NotImplementedError
+
+    def reduce(self, rows: Columns) -> dict[str, float]:
+        """From the rows of all scenes, joined. By default, each column's mean."""
+        known = {name: values[np.isfinite(values)] for name, values in rows.items()}
+        return {name: float(values.mean()) for name, values in known.items() if len(values)}
+
+    @property
+    def is_mean(self) -> bool:
+        """Means are quick to resample, from each scene's sum and count."""
+        return type(self).reduce is Metric.reduce
+
+
+class AgentMetric(Metric):
+    """A metric whose columns have one row an agent. They also go into scenes.csv."""

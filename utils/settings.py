@@ -1,0 +1,59 @@
+"""A section of a config as a typed record, so that a wrong type or range is refused by the name of its key."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from utils.checkpoint import plain
+from utils.errors import UserError, nearest
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Size = Annotated[int, msgspec.Meta(ge=1)]
+NotNegative = Annotated[float, msgspec.Meta(ge=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
+SomeSettings = TypeVar("SomeSettings", bound="Settings")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Derive a frozen dataclass with one field a key, each with its type and its default."""
+
+    section: ClassVar[str] = "config"  # as `--set` names it
+
+    @classmethod
+    def read(cls: type[SomeSettings], cfg: "Mapping[str, Any] | Settings") -> SomeSettings:
+        """Other keys are passed over here, since a subclass of the part may read them. `Loader` reports them."""
+        if isinstance(cfg, cls):
+            return cfg
+        given = vars(cfg) if isinstance(cfg, Settings) else cfg
+        values = {}
+        for key, wanted in cls._types().items():
+            if key in given:
+                values[key] = _checked(f"{cls.section}.{key}", plain(given[key]), wanted)
+        return cls(**values)
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """As a config lists them: without the `g_` keys, which all sections share."""
+        return {field.name: plain(field.default) for field in fields(cls) if not field.name.startswith("g_")}
+
+    @classmethod
+    @cache
+    def _types(cls) -> dict[str, Any]:
+        hints = get_type_hints(cls, include_extras=True)
+        return {field.name: hints[field.name] for field in fields(cls)}
+
+
+def _checked(name: str, value: Any, wanted: Any) -> Any:
+    if wanted is bool and value in (0, 1, None):
+        return bool(value)
+    try:
+        return msgspec.convert(value, wanted)
+    except msgspec.ValidationError as error:
+        is_choice = get_origin(wanted) is Literal
+        advice = nearest(str(value), map(str, get_args(wanted))) if is_choice else f"{error}."
+        raise UserError(f"{name} is {value!r}. {advice}") from None
