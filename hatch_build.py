@@ -15,7 +15,13 @@ _GENERATED = {
 
 from importlib import import_module
 
-_HOMES = {"Loader": "loader", "Predictor": "loader", "Scene": "data.scene", "Forecast": "evaluation.forecast"}
+_HOMES = {
+    "Loader": "loader",
+    "Predictor": "loader",
+    "Scene": "data.scene",
+    "Spec": "data.spec",
+    "Forecast": "evaluation.forecast",
+}
 
 
 def __getattr__(name: str) -> object:

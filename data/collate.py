@@ -34,6 +34,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
     target_counts = [len(sample.targets) for sample in samples]
     target_scenes = np.repeat(np.arange(len(samples)), target_counts)
     target_agents = np.concatenate([sample.targets for sample in samples])
+    lane_xy = pad([one.xy for one in lanes])
+    piece_counts = np.array([len(one.xy) for one in lanes])
     batch = Batch(
         ids=tuple(scene.id for scene in scenes),
         track_ids=tuple(tuple(one.ids.tolist()) for one in tracks),
@@ -43,13 +45,13 @@ def collate(samples: Sequence[Sample]) -> Batch:
         kind=pad([one.kind for one in tracks]).long(),
         role=pad([one.role for one in tracks], Role.FRAGMENT).long(),
         ego=pad([one.ego for one in tracks]),
-        lane_xy=pad([one.xy for one in lanes]),
+        lane_xy=lane_xy,
         lane_flags=pad([one.flags for one in lanes]),
-        lane_valid=pad([np.ones(len(one.xy), bool) for one in lanes]),
+        lane_valid=torch.from_numpy(np.arange(lane_xy.shape[1]) < piece_counts[:, None]),
         lane_links=pad([one.links for one in lanes], -1),
         targets=torch.from_numpy(np.stack([target_scenes, target_agents], 1)),
         target_counts=tuple(target_counts),
-        core_agents=tuple(int(one.core.sum()) for one in tracks),
+        core_agents=tuple(int(np.count_nonzero(one.core)) for one in tracks),
         core_pieces=tuple(one.core for one in lanes),
         spec=scenes[0].spec,
     )

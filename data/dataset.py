@@ -116,7 +116,8 @@ class SceneDataset(Dataset[Sample]):
 
     def _draw_targets(self, scene: Scene, random: np.random.Generator) -> np.ndarray:
         targets = select_agents(scene, self.agents)
-        past, future = np.split(scene.tracks.valid[targets], [scene.obs_len], 1)
+        valid = scene.tracks.valid[targets]
+        past, future = valid[:, : scene.obs_len], valid[:, scene.obs_len :]
         chance = future.mean(1) * np.minimum(2 * past.mean(1), 1) if self.thin_partial else future.any(1)
         chance = chance * np.where(_has_moved(scene)[targets], 1, self.resting_prob)
         keep = random.random(len(targets)) < chance

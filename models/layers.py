@@ -2,7 +2,7 @@
 
 import itertools
 
-from torch import nn
+from torch import Tensor, nn
 
 
 def blocks(*widths: int, head: int | None = None) -> nn.Sequential:
@@ -14,5 +14,15 @@ def blocks(*widths: int, head: int | None = None) -> nn.Sequential:
 
 
 def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    """The ReLU is not in place: a Linear returns a view, and changing one costs the backward pass two copies."""
-    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+    return _OnRows(nn.Linear(inputs, hidden), nn.ReLU(inplace=True), nn.Linear(hidden, outputs))
+
+
+class _OnRows(nn.Sequential):
+    """Runs its layers on [rows, channels], whatever the leading axes are.
+
+    With more axes a Linear returns a view, and a ReLU in place on a view costs the backward pass two copies.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = super().forward(input.reshape(-1, input.shape[-1]))
+        return rows.view(*input.shape[:-1], rows.shape[-1])

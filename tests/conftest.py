@@ -52,6 +52,12 @@ def features(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(params=["synthetic", "real"])
+def any_features(request):
+    """Synthetic scenes, which any clone has, and then real ones, where they are at hand."""
+    return request.getfixturevalue("features" if request.param == "synthetic" else "real")
+
+
 @pytest.fixture(scope="session")
 def trained(features, tmp_path_factory):
     """A briefly trained, tiny Lanecast checkpoint, by data set."""

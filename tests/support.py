@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import eval as eval_script
+from data.readers.eth_ucy import STANDARD_ROWS
 from data.spec import HORIZONS
 from data.store import record
 from loader import Loader, Predictor
@@ -38,6 +39,19 @@ def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train"
 
 def predictor_for(model, data_ver):
     return Predictor(loader_for(model, data_ver).get_model(), HORIZONS[data_ver])
+
+
+def write_pedestrians(folder):
+    """Eight made-up files with the names and the layout of ETH/UCY's. One person walks on alone, and then a pair."""
+    folder.mkdir(exist_ok=True)
+    for seed, name in enumerate(STANDARD_ROWS):
+        random, rows = np.random.default_rng(seed), []
+        visits = [(0, 21), (0, 22), (5, 15), *((start, start + 9) for start in range(30, 100, 9)), (93, 113), (93, 113)]
+        for person, (first, stop) in enumerate(visits, 1):
+            path = random.normal(0, 3, 2) + (random.normal(0, 0.3, 2) + random.normal(0, 0.05, (120, 2))).cumsum(0)
+            rows += [(780 + 10 * step, person, *path[step].round(2)) for step in range(first, stop)]
+        (folder / f"{name}.txt").write_text("".join("\t".join(map(str, row)) + "\n" for row in sorted(rows)))
+    return folder
 
 
 def moved(scene, angle, shift):

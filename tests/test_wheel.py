@@ -16,7 +16,7 @@ def installed(tmp_path_factory):
     subprocess.run([*pip, "wheel", *offline, "--wheel-dir", site, ROOT], check=True)
     subprocess.run([*pip, "install", *offline, "--target", site, *site.glob("*.whl")], check=True)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "lanecast"}
-    for name in ("utils", "data", "config"):
+    for name in ("utils", "data", "config", "training", "evaluation"):
         (home / name).mkdir()
         (home / name / "__init__.py").write_text("raise SystemExit('the wrong package was imported')")
 
@@ -44,3 +44,14 @@ def test_the_demo_halves_constant_velocitys_error_and_its_checkpoint_predicts(in
 from lanecast.data.store import Store
 print(Predictor.from_checkpoint("demo/run/best.tar").predict(Store("demo/features/test")[0], "focal").xy.shape)"""
     assert "(1, 6, 30, 2)" in run(sys.executable, "-c", code)
+
+
+def test_old_module_names_and_class_strings_work_when_installed(installed):
+    code = """import lanecast.utils.batch, lanecast.data.batch
+from lanecast import Forecast, Spec
+from lanecast.config.base import LanecastAv1
+from lanecast.loader.resolve import resolve_class
+assert lanecast.utils.batch is lanecast.data.batch and Forecast is resolve_class("utils.forecast:Forecast")
+print(resolve_class("lanecast.models.attack:Attack").__module__, LanecastAv1.__module__, Spec.__module__)"""
+    homes = installed[0](sys.executable, "-c", code).split()
+    assert homes == ["lanecast.evaluation.attack", "lanecast.config.lanecast", "lanecast.data.spec"]

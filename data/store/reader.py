@@ -38,11 +38,15 @@ class _Shard:
         self.table = map_table(path)
         self._texts = {name: self.table[name].chunk(0) for name in (*TEXTS, "checksum")}
         lists = {name: self.table[name].chunk(0) for name in ARRAYS}
-        self._arrays = {name: (column.offsets.to_numpy(), column.values.to_numpy()) for name, column in lists.items()}
+        self._values = {name: column.values.to_numpy() for name, column in lists.items()}
+        self._offsets = np.stack([column.offsets.to_numpy() for column in lists.values()], 1)  # [scenes + 1, columns]
 
     def row(self, i: int) -> dict[str, Any]:
         row = {name: column[i].as_py() for name, column in self._texts.items()}
-        return row | {name: values[offsets[i] : offsets[i + 1]] for name, (offsets, values) in self._arrays.items()}
+        starts, stops = self._offsets[i : i + 2].tolist()
+        for (name, values), start, stop in zip(self._values.items(), starts, stops, strict=True):
+            row[name] = values[start:stop]
+        return row
 
 
 class Store:

@@ -43,7 +43,7 @@ class Head(nn.Module):
             self.curve.bias.zero_()
         reach_m = scale * _CURVE_M_S * settings.horizon_s * torch.linspace(0.05, 1, control_points)  # later, further
         weights = bernstein(settings.param_order, torch.arange(1, steps + 1) / steps)  # [steps, control points]
-        basis = (weights * reach_m).T.contiguous()
+        basis = (weights * reach_m).T.clone(memory_format=torch.contiguous_format)
         self.register_buffer("basis", torch.kron(basis, torch.eye(2)), persistent=False)  # for x and y at once
 
     def forward(self, x: Tensor) -> Tensor:

@@ -9,13 +9,16 @@ import onnxruntime
 import pytest
 import torch
 
+import preprocess
 import train
 from data.store import Store
+from data.synthetic.source import Synthetic
 from evaluation.predictions import PredictionFile
 from models.lanecast.portable import onnx_inputs
 from tests.support import evaluate, read_json
+from utils.errors import UserError
 
-V1 = Path(__file__).with_name("v1")
+V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 AGENTS = {"av1": "focal", "av2": "scored"}
 TRAINED_WITH = {
     "av1": "config.simpl_av1_cfg --set net.d_actor=8 net.d_lane=8 net.d_rpe=8 net.d_embed=8 net.n_fpn_scale=1 "
@@ -89,3 +92,45 @@ def test_a_version_1_onnx_model_takes_todays_inputs():
     xy, _, _ = onnxruntime.InferenceSession(V1 / "av2" / "model.onnx").run(None, onnx_inputs(scene))
     then = PredictionFile(V1 / "av2" / "predictions.parquet").forecast(scene.id)
     np.testing.assert_allclose(xy[0] + scene.origin, then.xy[0], rtol=0, atol=1e-3)
+
+
+def test_a_version_1_store_gains_the_whole_map_and_stays_the_same_data(tmp_path):
+    folder = shutil.copytree(V1 / "av2" / "val", tmp_path / "val")
+    with pytest.raises(UserError, match="without the whole map.*preprocess.py.*adds only what is missing"):
+        Store(folder, whole_map=True)
+    written = (folder / "shard-00000.arrow").stat().st_mtime_ns
+    preprocess.main(
+        [*["--synthetic", "1", "--data_ver", "av2", "--mode", "val", "--no_pbar", "--save_dir"], str(tmp_path)]
+    )
+    store = Store(folder, whole_map=True)
+    assert len(store[0].map.lines.xyz) and store.fingerprint == Store(V1 / "av2" / "val").fingerprint
+    assert (folder / "shard-00000.arrow").stat().st_mtime_ns == written
+
+
+def test_a_version_1_store_stays_usable_if_adding_the_map_is_stopped(tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    folder = shutil.copytree(V1 / "av2" / "val", tmp_path / "val")
+    monkeypatch.setattr(Synthetic, "read", stop)
+    with pytest.raises(KeyboardInterrupt):
+        preprocess.main(
+            [*["--synthetic", "1", "--data_ver", "av2", "--mode", "val", "--no_pbar", "--save_dir"], str(tmp_path)]
+        )
+    assert Store(folder)[0].id == "2"
+
+
+@pytest.mark.parametrize("name", ["own", "city"])
+def test_version_2_stores_open_with_their_spec_and_their_details(name):
+    scene, then = Store(V2 / name, whole_map=True)[0], read_json(V2 / f"{name}.json")
+    assert_holds(
+        {
+            "step_s": scene.spec.step_s,
+            "types": scene.tracks.source_type.tolist(),
+            "last_time_s": scene.timestamps_s[-1],
+            "ids": scene.map.elements.ids.tolist(),
+            "linked": scene.map.links.other.tolist(),
+            "mean_xy": scene.map.lines.xyz[:, :2].mean(0).tolist(),
+        },
+        then,
+    )

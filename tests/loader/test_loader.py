@@ -36,7 +36,7 @@ def test_mode_val_needs_no_train_split(features, tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*_cfg.py")), ids=lambda path: path.stem)
 def test_every_section_of_a_shipped_config_has_the_shared_keys(path):
     config = Config.load(f"config.{path.stem}").overridden(["net.g_num_modes=3"])
-    steps = 60 if "av2" in path.stem else 30
+    steps = 60 if "av2" in path.stem else 12 if "eth_ucy" in path.stem else 30
     assert all((section["g_num_modes"], section["g_pred_len"]) == (3, steps) for section in config.sections.values())
 
 
@@ -48,16 +48,18 @@ def test_a_users_folders_may_share_our_names(tmp_path, monkeypatch):
     assert resolve_class("utils.evaluator:TrajPredictionEvaluator") is TrajPredictionEvaluator
 
 
-def real_hands(sampler, progress):
+def real_scenes(sampler, progress):
     shares = sampler.shares(progress, progress.epoch + 1)
-    return [[i for hand, weight in zip(s.hands, s.weights, strict=True) if weight for i in hand] for s in shares]
+    return [
+        [i for part, weight in zip(s.micro_batches, s.weights, strict=True) if weight for i in part] for s in shares
+    ]
 
 
 @given(st.integers(1, 90), st.integers(1, 5), st.integers(1, 3), st.integers(1, 4))
 def test_ranks_take_equal_steps_that_add_up_to_one_processes(scenes, batch, accumulate, ranks):
     sizes, progress = np.random.default_rng(0).integers(10, 300, scenes), Progress(epoch=2)
-    parts = [real_hands(Sampler(sizes, 7, batch, accumulate, rank, ranks), progress) for rank in range(ranks)]
-    whole = real_hands(Sampler(sizes, 7, batch * accumulate * ranks), progress)
+    parts = [real_scenes(Sampler(sizes, 7, batch, accumulate, rank, ranks), progress) for rank in range(ranks)]
+    whole = real_scenes(Sampler(sizes, 7, batch * accumulate * ranks), progress)
     assert [sorted(sum(step, [])) for step in zip(*parts, strict=True)] == [sorted(step) for step in whole]
     assert sorted(sum(whole, [])) == list(range(scenes))
 
@@ -69,11 +71,11 @@ def test_an_epoch_resumed_with_other_batch_sizes_still_uses_each_scene_once(batc
         sampler = Sampler(np.arange(150), 0, batch)
         seen += sampler.steps(progress)[0].tolist()
         progress = progress.after_step(batch)
-    assert sorted(seen + sum(real_hands(sampler, progress), [])) == list(range(150))
+    assert sorted(seen + sum(real_scenes(sampler, progress), [])) == list(range(150))
 
 
 def test_batches_hold_similar_scenes_and_ranks_similar_loads():
     sizes = np.random.default_rng(0).integers(10, 300, 640)
-    left, right = (sizes[real_hands(Sampler(sizes, 0, 4, 1, rank, 2), Progress())] for rank in (0, 1))
+    left, right = (sizes[real_scenes(Sampler(sizes, 0, 4, 1, rank, 2), Progress())] for rank in (0, 1))
     assert left.std(1).mean() < sizes.std() / 4 and np.abs(left.sum(1) / right.sum(1) - 1).mean() < 0.03
-    assert real_hands(Sampler(sizes, 0, 4), Progress(0)) != real_hands(Sampler(sizes, 0, 4), Progress(1))
+    assert real_scenes(Sampler(sizes, 0, 4), Progress(0)) != real_scenes(Sampler(sizes, 0, 4), Progress(1))

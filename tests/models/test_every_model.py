@@ -21,8 +21,8 @@ both_data_sets = pytest.mark.parametrize("data_ver", ["av1", "av2"])
 
 @every_model
 @both_data_sets
-def test_predictions_move_with_the_scene(real, model, data_ver):
-    predictor, store = predictor_for(model, data_ver), Store(real / data_ver / "val")
+def test_predictions_move_with_the_scene(any_features, model, data_ver):
+    predictor, store = predictor_for(model, data_ver), Store(any_features / data_ver / "val")
     for scene in (store[i] for i in range(6)):
         elsewhere, turn = moved(scene, 2.1, np.array([-7000.0, 300.0]))
         here, there = predictor(scene), predictor(elsewhere)
@@ -32,8 +32,8 @@ def test_predictions_move_with_the_scene(real, model, data_ver):
 
 @every_model
 @both_data_sets
-def test_other_scenes_in_the_batch_change_nothing(real, model, data_ver):
-    predictor, store = predictor_for(model, data_ver), Store(real / data_ver / "val")
+def test_other_scenes_in_the_batch_change_nothing(any_features, model, data_ver):
+    predictor, store = predictor_for(model, data_ver), Store(any_features / data_ver / "val")
     scenes = [store[i] for i in range(4)]
     for scene, together in zip(scenes, predictor.predict_batch(scenes), strict=True):
         np.testing.assert_allclose(predictor(scene).xy, together.xy, rtol=0, atol=1e-3)
@@ -73,7 +73,7 @@ def odd_scenes(raw, folder):
     ]:
         tracks.to_parquet(folder / "scenario_2.parquet")
         (folder / "log_map_archive_2.json").write_text(json.dumps({"lane_segments": segments}))
-        yield Scene.from_path(folder)
+        yield Scene.from_path(folder).without_map()
 
 
 @every_model

@@ -60,10 +60,16 @@ def test_the_attack_is_bounded_smooth_and_moves_only_the_focal_past(trained, fea
         assert torch.equal(changed.future.xy, batch.future.xy)
 
 
-@pytest.mark.parametrize("data_ver", ["av1", "av2"])
-def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, real, tmp_path, data_ver):
-    export.main(["--model_path", str(trained[data_ver]), "--output", str(tmp_path / "model.onnx")])
-    session, store = onnxruntime.InferenceSession(tmp_path / "model.onnx"), Store(real / data_ver / "val")
+@pytest.fixture(scope="module", params=["av1", "av2"])
+def exported(request, trained, tmp_path_factory):
+    path = tmp_path_factory.mktemp("onnx") / "model.onnx"
+    export.main(["--model_path", str(trained[request.param]), "--output", str(path)])
+    return request.param, onnxruntime.InferenceSession(path)
+
+
+def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, exported, any_features):
+    data_ver, session = exported
+    store = Store(any_features / data_ver / "val")
     scenes, predictor = [store[i] for i in range(len(store))], Predictor.from_checkpoint(trained[data_ver], "cpu")
     lanes = scenes[0].lanes
     for count in (0, 1):
@@ -79,16 +85,16 @@ def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, real, tmp_
 
 
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])
-def test_the_mirror_lens_ensembles_the_focal_agent_with_its_forecast_in_the_mirrored_scene(data_ver):
+def test_test_time_augmentation_ensembles_the_focal_agent_with_its_forecast_in_the_mirrored_scene(data_ver):
     scene = Synthetic(1, data_ver=data_ver).read("1")
-    plain, lensed = (
+    plain, augmented = (
         Predictor(
             loader_for("lanecast", data_ver, f"net.lenses={lenses}", "net.temperature=1").get_model(),
             HORIZONS[data_ver],
         )
         for lenses in ([], [[1, -1]])
     )
-    seen, reflected, ours = plain(scene), plain(mirror(scene)), lensed(scene)
+    seen, reflected, ours = plain(scene), plain(mirror(scene)), augmented(scene)
     expected = ensemble([seen, replace(reflected, xy=(reflected.xy - scene.origin) * [1, -1] + scene.origin)])
     np.testing.assert_allclose(ours.xy, np.concatenate([expected.xy[:1], seen.xy[1:]]), rtol=0, atol=1e-3)
     np.testing.assert_allclose(ours.prob[0], expected.prob[0], atol=1e-4)

@@ -131,7 +131,8 @@ def test_the_truth_scores_zero(real, tmp_path, data_ver):
         for truth in known:
             add(Forecast(truth.scene_id, truth.track_ids, truth.xy[:, None], np.ones((1, 1))))
     metrics = evaluate(tmp_path, "--predictions", path, "--features_dir", real / data_ver)
-    assert metrics.pop("scenes") == len(known) and metrics.pop("off_road", 0) < 0.5 and not any(metrics.values())
+    assert [metrics.pop(name) for name in ("scenes", "agents", "k")] == [len(known), len(known), 6]
+    assert metrics.pop("off_road", 0) < 0.5 and not any(metrics.values())
 
 
 def test_published_labels_score_a_split_that_has_none(trained, features, scored, tmp_path):

@@ -1,0 +1,83 @@
+from argparse import Namespace
+from copy import deepcopy
+from dataclasses import replace
+
+import pytest
+
+from loader import Loader
+from loader.config import SECTIONS, Config
+from tests.support import ROOT
+from utils.errors import UserError
+
+
+def check(name, *settings):
+    Loader(Namespace(adv_cfg_path=name, set=settings), "cpu").check_config()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("config/*_cfg.py")), ids=lambda path: path.stem)
+def test_a_shipped_config_is_sound_and_each_of_its_keys_is_checked(path, capsys):
+    check(f"config.{path.stem}")
+    assert not capsys.readouterr().out
+    config = Config.load(f"config.{path.stem}")
+    for section in (section for section in SECTIONS if config.settings_type(section)):
+        for key in config.settings_type(section).defaults():
+            spoilt = replace(config, sections=config.sections | {section: config[section] | {key: {"a": 1}}})
+            with pytest.raises(UserError, match=f"{section}.{key} is"):
+                spoilt.check(section)
+
+
+@pytest.mark.parametrize(
+    ("model", "setting", "message"),
+    [
+        ("lanecast", "net.d_embed=64.0", "net.d_embed is 64.0. Expected `int`"),
+        ("lanecast", "net.n_lanes=none", "net.n_lanes is None"),
+        ("lanecast", "net.lenses=[[1,0]]", "No factor may be 0"),
+        ("lanecast", "net.g_step_s=0", "net.g_step_s is 0"),
+        ("lanecast", "opt.grad_clip=-1", "opt.grad_clip is -1"),
+        ("lanecast", "opt.T_max=ten", "opt.T_max is 'ten'"),
+        ("lanecast", "dataset.time_shift=[5]", r"dataset.time_shift is \[5\]"),
+        ("lanecast", "dataset.time_shift=[5,1]", "lower end first"),
+        ("lanecast", "dataset.mirror_prob=2", "dataset.mirror_prob is 2"),
+        ("lanecast", "loss.cls_coef=-1", "loss.cls_coef is -1"),
+        ("simpl", "net.param_out=bezir", "Did you mean bezier"),
+        ("simpl", "net.n_scene_head=7", "multiple of net.n_scene_head"),
+    ],
+)
+def test_a_wrong_value_is_refused_by_name(model, setting, message):
+    with pytest.raises(UserError, match=message):
+        check(f"config.{model}_av1_cfg", setting)
+
+
+def test_a_key_that_nothing_reads_is_named_unless_a_users_class_may_read_it(tmp_path, capsys):
+    (tmp_path / "typos.py").write_text("""
+from config.base import LanecastAv1
+from data.dataset import SceneDataset
+from models.lanecast.network import Lanecast
+
+class Net(Lanecast): ...
+class Plain(SceneDataset):
+    def __init__(self, dir, zoom, **usual): ...
+
+class AdvCfg(LanecastAv1):
+    dataset = LanecastAv1.dataset | {"mirror_prb": 0.5}
+    net = LanecastAv1.net | {"network": "typos:Net", "mine": 1}
+    opt = LanecastAv1.opt | {"betas": (0.9, 0.95)}
+    recipe = {"train_epochs": 3}
+""")
+    check(tmp_path / "typos.py")
+    warnings = capsys.readouterr().out.splitlines()
+    assert len(warnings) == 3 and "dataset.mirror_prb. Did you mean mirror_prob?" in warnings[0]
+    assert "opt.betas" in warnings[1] and "Did you mean train_epoches?" in warnings[2]
+    check(tmp_path / "typos.py", "dataset.dataset=typos:Plain")
+    output = capsys.readouterr().out
+    assert "dataset.bend does not reach typos:Plain" in output and "dataset.zoom" not in output
+
+
+def test_a_default_and_an_older_class_name_are_no_difference():
+    now = Config.load("config.simpl_av1_cfg")
+    then = deepcopy(now.sections)
+    del then["net"]["recompute"], then["net"]["g_step_s"], then["dataset"]["whole_map"]
+    then["eval"]["evaluator"] = "lanecast.evaluation.evaluator:TrajPredictionEvaluator"
+    assert not now.differences(Config(then))
+    changed = Config(then).overridden(["net.recompute=true"])
+    assert changed.differences(Config(then)) == ["net.recompute was False and is True"]
