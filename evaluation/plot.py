@@ -93,7 +93,8 @@ def _verdict(scene: Scene, forecast: Forecast | None) -> str:
     _, final = errors_m(
         _focal_row(scene, forecast).xy - scene.origin, scene.tracks.xy[future], scene.tracks.valid[future]
     )
-    return f"the best mode ends {final.min():.2f} m off"
+    whose = "the" if scene.spec.agents == "focal" else "the focal agent's"
+    return f"{whose} best mode ends {final.min():.2f} m off"
 
 
 def _map(ax: Axes, scene: Scene) -> dict[str, Any]:

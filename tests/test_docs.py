@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, read_json, write_pedestrians
 from utils import flags
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("data", "configs", "training", "evaluation", "library", "from_simpl")),
+    *(f"docs/{name}.md" for name in ("data", "own_data", "configs", "batch", "training", "evaluation", "library", "from_simpl")),
 ]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,6 +33,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     for number in "12":
         (tmp_path / f"argoverse{number}").symlink_to(raw / f"av{number}")
+    write_pedestrians(tmp_path / "eth_ucy")
     names = {}
     for language, block in (block for page in PAGES for block in blocks(ROOT / page)):
         if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
@@ -43,6 +44,9 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
             for script, words in commands(block):
                 assert not importlib.import_module(script).main(words + ["--train_epochs", "1"] * (script == "train"))
     assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "lanecast.onnx", "runs/damped/best.tar"))
+    drones = read_json(Path("results/drones/metrics.json"))
+    assert (drones["agents"], drones["k"]) == (30, 3) and Path("flight.png").exists()
+    assert 0 <= read_json(Path("runs/within/metrics.jsonl"))["within_1m"] <= 1
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
@@ -54,5 +58,5 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists()
         assert not anchor or re.search(
-            rf"^#+ {anchor.replace('-', '.')}$", path.read_text(), re.MULTILINE | re.IGNORECASE
+            rf"^#+ {anchor.replace('-', '.')}$", path.read_text().replace("/", ""), re.MULTILINE | re.IGNORECASE
         )
