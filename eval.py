@@ -6,124 +6,27 @@ if __name__ == "__main__":
     eval_flags().parse_args()  # --help and typing mistakes answer before the slow imports
 
 from argparse import Namespace
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections import deque
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from tqdm import tqdm
 
 from data.dataset import SceneDataset
 from data.spec import AV2
 from data.store import Store
-from data.vocabulary import Role
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
-from evaluation.predictions import PredictionFile, write_predictions
-from evaluation.report import build_report, format_report, table, write_report
-from evaluation.scores import Scores
+from evaluation.from_files import from_files
+from evaluation.predictions import PredictionFile
+from evaluation.report import table
+from evaluation.results import SCORE_FILES as SCORE_FILES  # a released name
+from evaluation.results import Evaluation
 from evaluation.split import Split
-from evaluation.submission import submission_type, write_submission
 from loader import Loader
 from loader.batches import Batches, scene_store, seed_everything, share_cores, spec_of
-from loader.forecasts import MAIN, Item, Models, from_file, from_files, load_network
+from loader.forecasts import Models, load_network
 from training.validate import validate
 from utils.distributed import World, join
-from utils.errors import UserError, run_script, some
+from utils.errors import UserError, run_script
 from utils.files import new_folder, write_json
-
-SCORE_FILES = ("metrics.json", "report.json", "scenes.csv")
-
-
-class Evaluation:
-    """Takes forecasts one scene at a time, on rank 0, and scores and writes them."""
-
-    def __init__(
-        self, args: Namespace, split: Split, miss_m: float, evaluator: TrajPredictionEvaluator | None = None
-    ) -> None:
-        """`evaluator` brings the config's metrics. Without one, they are the data set's, with misses from `miss_m`."""
-        self.args, self.split = args, split
-        if not split.labelled and (args.mode != "test" or args.baseline):
-            raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
-        self.enters_scored = split.agents == "scored" or "focal" not in (split.agents, split.spec.agents)
-        if args.submission:
-            self.check_submission()
-        self.baseline = PredictionFile(args.baseline) if args.baseline else None
-        if self.baseline:
-            split.match(self.baseline)
-        evaluator = evaluator or TrajPredictionEvaluator({"miss_thres": miss_m})
-        top_k = getattr(args, "top_k", None)
-        self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
-        if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
-            split.store.read_whole_map()
-        self.folder = args.output_dir or new_folder("eval")
-        self.predictions: Path | None = self.folder / "predictions.parquet"
-        inputs = [path.resolve() for path in (*args.predictions, args.baseline, args.labels) if path]
-        if inputs == [self.predictions.resolve()] and args.predictions:
-            self.predictions = None  # a file is being scored in its own folder
-        outputs = [path.resolve() for path in (self.predictions, args.submission) if path]
-        if taken := [path for path in outputs if (inputs + outputs).count(path) > 1]:
-            raise UserError(f"{taken[0]} would be overwritten. Choose another --output_dir or --submission.")
-
-    def check_submission(self) -> None:
-        spec = self.split.whole_spec
-        if self.enters_scored and not submission_type(spec).multi_agent:
-            raise UserError(f"{spec.name} has no multi-agent challenge. Write its --submission with --agents focal.")
-        if self.split.steps != spec.pred_len:
-            raise UserError(
-                f"a --submission needs all {spec.pred_len} steps, and only {self.split.steps} are predicted."
-            )
-
-    def run(self, items: Iterator[Item], facts: Callable[[], dict[str, Any]] = dict) -> None:
-        args, split = self.args, self.split
-        any_joint = False
-        with ExitStack() as files:
-            submit = args.submission and files.enter_context(
-                write_submission(args.submission, split.whole_spec, split.scene_ids)
-            )
-            write = self.predictions and files.enter_context(write_predictions(self.predictions, split.spec))
-            for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
-                forecast = forecasts[MAIN]
-                any_joint |= bool(forecast.joint) and len(forecast.track_ids) > 1
-                if write:
-                    write(forecast)
-                if submit:
-                    entered = np.flatnonzero(truth.role <= (Role.SCORED if self.enters_scored else Role.FOCAL))
-                    submit(forecast.take([truth.track_ids[row] for row in entered]))
-                if self.baseline:
-                    forecasts["baseline"] = from_file(self.baseline, truth)
-                for label, one in forecasts.items() if split.labelled else ():
-                    self.scores[label].add(truth, one)
-        if any_joint:
-            split.notes.append("these are joint worlds, so the single-agent metrics are of the focal agent in them")
-        self.report(facts())
-
-    def report(self, facts: dict[str, Any]) -> None:
-        notes, scores = self.split.notes, self.scores.pop(MAIN, None)
-        for name in SCORE_FILES:  # they were about the predictions that these replace
-            (self.folder / name).unlink(missing_ok=True)
-        if scores and scores.unlabelled:
-            notes.append(
-                f"{len(scores.unlabelled)} scenes have no future and are not scored: {some(scores.unlabelled)}"
-            )
-        if scores and scores.scene_ids:
-            about = {"data_set": self.describe_data(), "notes": notes, "left_out": self.split.left_out}
-            report = build_report(scores, self.scores, facts | about)
-            write_report(self.folder, report, scores)
-            print(f"\n{format_report(report)}\n")
-        if facts:
-            print("{parameters:,} parameters; {latency_ms:.2f} ms a scene in batches of {batch_size}".format(**facts))
-        for note in notes:
-            print(f"note: {note}")
-        if self.args.submission:
-            print(f"submission, validated: {self.args.submission}")
-        print(f"results for {len(self.split.scene_ids)} scenes: {self.folder}")
-
-    def describe_data(self) -> dict[str, Any]:
-        spec, store = self.split.spec, self.split.store
-        steps = {"step_s": spec.step_s, "obs_len": spec.obs_len, "pred_len": spec.pred_len}
-        return {"name": spec.name, "variant": store.variant if store else ""} | steps
 
 
 def score_files(args: Namespace, world: World) -> None:
@@ -173,8 +76,12 @@ def score_models(args: Namespace, world: World) -> None:
 
 def dataset_for_all(args: Namespace, loaders: list[Loader]) -> Any:
     """The members of an ensemble share their batches, so these hold whatever any of them reads."""
-    datasets = [loader.get_split(args.mode, agents=args.agents) for loader in loaders]  # each checks that it fits
-    if len({spec.horizon for spec in map(spec_of, datasets) if spec}) > 1:
+    agents = args.agents or "focal"
+    datasets = [loader.get_split(args.mode, agents=agents) for loader in loaders]  # each checks that it fits
+    spec = spec_of(datasets[0])
+    if args.agents is None and spec is not None and spec.agents != agents:  # the data set scores others too
+        datasets = [loader.get_split(args.mode, agents=spec.agents) for loader in loaders]
+    if len({one.horizon for one in map(spec_of, datasets) if one}) > 1:
         raise UserError("these checkpoints observe or predict different numbers of steps, so they make no ensemble.")
     dataset = next((one for one in datasets if type(one) is not SceneDataset), datasets[0])
     if isinstance(dataset, SceneDataset) and any(loader.reads_whole_map for loader in loaders):

@@ -43,8 +43,15 @@ def run(corpora: dict[str, Corpus], timer: Timer) -> None:
         ours = {
             "preprocessing": partial(preprocess, corpus),
             "load and collate": partial(load, SceneDataset(str(folder)), order),
+            "with the whole map": partial(load, SceneDataset(str(folder), whole_map=True), order),
         }
         timer.compare(f"{name}, against parsing:", partial(parse, corpus), ours, scenes, cost=True)
-        own_kb, maps_kb = (sum(f.stat().st_size for f in folder.glob(f"{kind}-*")) / 1e3 for kind in ("shard", "city"))
-        detail = f"{own_kb / scenes:.1f} KB a scene" + (f", and {maps_kb:,.0f} KB of city maps once" if maps_kb else "")
-        show(f"{name} store size", f"{own_kb / scenes / SIMPL_KB[name]:.2f} x SIMPL's", detail)
+        own_kb = size_kb(folder, "*shard-*") / scenes
+        detail = f"{own_kb:.1f} KB a scene, of which the whole map {size_kb(folder, 'details-shard-*') / scenes:.1f}"
+        if cities_kb := size_kb(folder, "*city-*"):
+            detail += f"; {cities_kb:,.0f} KB of city maps once"
+        show(f"{name} store size", f"{own_kb / SIMPL_KB[name]:.2f} x SIMPL's", detail)
+
+
+def size_kb(folder: Path, pattern: str) -> float:
+    return sum(path.stat().st_size for path in folder.glob(pattern)) / 1e3

@@ -42,7 +42,7 @@ class SceneDataset(Dataset[Sample]):
     """Scenes and the agents to predict in them. `DatasetSettings` explains the arguments after `agents`.
 
     `dir` is a split's folder; from a `Predictor` it is a `SceneList`. `obs_len` and `pred_len` may be shorter than the
-    store's. `agents=None` means those that the data set scores.
+    store's.
     """
 
     settings_type = DatasetSettings
@@ -56,7 +56,7 @@ class SceneDataset(Dataset[Sample]):
         pred_len: int | None = None,
         verbose: bool = False,
         aug: bool = False,
-        agents: str | None = "all",
+        agents: str = "all",
         mirror_prob: float = 0.3,
         time_shift: Sequence[int] = (0, 0),
         resting_prob: float = 1.0,
@@ -80,7 +80,7 @@ class SceneDataset(Dataset[Sample]):
                 f"{store.folder} has no labels: its scenes end at the present. Run eval.py with --mode test, or "
                 "run preprocess.py on a split that has futures."
             )
-        self.aug, self.agents = aug, agents or self.spec.agents
+        self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
         self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial
         if whole_map:

@@ -12,7 +12,7 @@ from evaluation.metrics.road import OffRoad
 from evaluation.scores import Scores
 from utils.resolve import resolve_role
 from utils.settings import NotNegative
-from utils.tensors import to_device, to_tensor
+from utils.tensors import to_device
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TrajPredictionEvaluator:
         if spec.agents == "focal":
             post_out = {name: post_out[name] for name in ("traj_pred", "prob_pred")}
         scores = self._batch_scores(spec)
-        forecasts = split_scenes(target_rows(to_device(to_tensor(post_out), data.origin.device), data))
+        forecasts = split_scenes(target_rows(to_device(post_out, data.origin.device), data))
         for truth, forecast in zip(truths_of(data, spec.agents), forecasts, strict=True):
             scores.add(truth, forecast)
         return scores.values()

@@ -23,7 +23,8 @@ def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool | None = Non
     if "agent_index" not in post_out:  # a network that predicts the focal agents alone
         scenes = torch.arange(len(batch), device=batch.origin.device)
         index = torch.stack([scenes, torch.zeros_like(scenes)], 1)
-        post_out = {"agent_traj": post_out["traj_pred"], "agent_prob": post_out["prob_pred"], "agent_index": index}
+        xy, prob = (torch.as_tensor(post_out[key], device=scenes.device) for key in ("traj_pred", "prob_pred"))
+        post_out = {"agent_traj": xy, "agent_prob": prob, "agent_index": index}
     is_target = torch.zeros_like(batch.ego)  # [scenes, agents]
     is_target[batch.targets.unbind(1)] = True
     rows = is_target[post_out["agent_index"].unbind(1)].nonzero()[:, 0]

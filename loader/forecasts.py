@@ -1,4 +1,4 @@
-"""The forecasts that an evaluation scores, scene by scene in the split's order: from models, or from files."""
+"""The forecasts of one or more models, scene by scene in a split's order."""
 
 import math
 import time
@@ -13,9 +13,8 @@ from evaluation.attack import Attack
 from evaluation.ensemble import ensemble
 from evaluation.forecast import Forecast
 from evaluation.from_batch import Rows, split_scenes
-from evaluation.predictions import PredictionFile
+from evaluation.from_files import MAIN, Item
 from evaluation.split import Split
-from evaluation.truth import Truth
 from loader.batches import Batches
 from loader.loader import Loader, count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
@@ -23,23 +22,10 @@ from loader.pipeline import Pipeline, require_finite
 from utils.distributed import World
 from utils.errors import UserError
 from utils.gather import dict_gather_v1
+from utils.moved import moved_names
 from utils.tensors import to_device
 
-MAIN = ""  # the label of the forecasts under test, among those that they are compared with
-Item = tuple[Truth, dict[str, Forecast]]
-
-
-def from_file(file: PredictionFile, truth: Truth) -> Forecast:
-    """Its forecasts for the agents that were asked for."""
-    forecast = file.forecast(truth.scene_id, truth.track_ids[0])
-    if truth.track_ids[0] not in forecast.track_ids:
-        raise UserError(f"{file.path} has no forecast for track {truth.track_ids[0]} of scene {truth.scene_id}.")
-    return forecast.take([track for track in truth.track_ids if track in forecast.track_ids])
-
-
-def from_files(files: list[PredictionFile], split: Split) -> Iterator[Item]:
-    for truth in map(split.truth, split.scene_ids):
-        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files], split.spec.modes)}
+__getattr__ = moved_names(__name__)
 
 
 def by_scene(variants: dict[str, list[Rows]], modes: int) -> list[dict[str, Forecast]]:

@@ -60,9 +60,11 @@ class Loader:
         """The data set that the config is for, with the config's numbers of steps."""
         stored = (self.checkpoint or {}).get("spec")
         trained_on = find_spec(stored) if stored else None
-        keys = SharedKeys.read(self.config["net"])
-        name = self.config["eval"].get("data_ver") or (trained_on.name if trained_on else "a data set with no name")
-        return keys.spec(str(name), trained_on)
+        cfg, name = self.config["net"], self.config["eval"].get("data_ver")
+        if trained_on is not None:  # it settles what a config of the user's own leaves out
+            cfg.setdefault("g_step_s", trained_on.step_s)
+            name = name or trained_on.name
+        return SharedKeys.read(cfg).spec(str(name or "a data set with no name"), trained_on)
 
     @property
     def reads_whole_map(self) -> bool:

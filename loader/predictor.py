@@ -21,6 +21,9 @@ from loader.loader import Loader
 from loader.pipeline import Pipeline, require_finite
 from utils.distributed import choose_device
 from utils.errors import UserError
+from utils.moved import current_name
+
+_OUR_DATASET = "data.dataset:SceneDataset"
 
 
 class Predictor:
@@ -34,7 +37,9 @@ class Predictor:
     ) -> None:
         self.net, self.horizon = net.eval(), horizon
         self.spec: Spec | None = loader.spec if loader else None
-        self._loader = loader
+        self._whole_map = loader.reads_whole_map if loader else getattr(net, "whole_map", False)
+        has_own_dataset = loader is not None and current_name(loader.config["dataset"]["dataset"]) != _OUR_DATASET
+        self._loader = loader if has_own_dataset else None
         self._pipeline = Pipeline(net, torch.device(device))
 
     @classmethod
@@ -57,7 +62,7 @@ class Predictor:
         if not scenes:
             return []
         scene_list = SceneList([self._fitted(scene) for scene in scenes])
-        if self._loader.reads_whole_map if self._loader else getattr(self.net, "whole_map", False):
+        if self._whole_map:
             scene_list.read_whole_map()
         batch = self._batch_as_in_training(scene_list, agents)
         if batch is None:
@@ -73,7 +78,10 @@ class Predictor:
         return crop(scene, *self.horizon)
 
     def _batch_as_in_training(self, scenes: SceneList, agents: str) -> Batch | None:
-        """From the config's own data set class, so that the batch has whatever fields the user added to it."""
+        """From the config's own data set class, so that the batch has whatever fields the user added to it.
+
+        None if a plain batch is to be used.
+        """
         if self._loader is None:
             return None
         try:

@@ -13,7 +13,10 @@ from utils import flags
 
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("data", "own_data", "configs", "batch", "training", "evaluation", "library", "from_simpl")),
+    *(
+        f"docs/{name}.md"
+        for name in ("data", "own_data", "configs", "batch", "training", "evaluation", "library", "from_simpl")
+    ),
 ]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

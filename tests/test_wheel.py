@@ -20,9 +20,9 @@ def installed(tmp_path_factory):
         (home / name).mkdir()
         (home / name / "__init__.py").write_text("raise SystemExit('the wrong package was imported')")
 
-    def run(*command):
+    def run(*command, cwd=home):
         environment = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-        result = subprocess.run(command, cwd=home, env=environment, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout + result.stderr
 
@@ -55,3 +55,10 @@ assert lanecast.utils.batch is lanecast.data.batch and Forecast is resolve_class
 print(resolve_class("lanecast.models.attack:Attack").__module__, LanecastAv1.__module__, Spec.__module__)"""
     homes = installed[0](sys.executable, "-c", code).split()
     assert homes == ["lanecast.evaluation.attack", "lanecast.config.lanecast", "lanecast.data.spec"]
+
+
+def test_inside_a_clone_the_installed_package_uses_its_own_classes(installed, features):
+    run, home = installed
+    flags = ["--adv_cfg_path", "config.constant_velocity_av1_cfg", "--features_dir", features / "av1"]
+    run("lanecast", "eval", *flags, "--output_dir", home / "in_clone", cwd=ROOT)
+    assert read_json(home / "in_clone" / "report.json")["scenes"] == 7

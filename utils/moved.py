@@ -66,6 +66,10 @@ NAMES = {
         "RESAMPLES": "evaluation.intervals:RESAMPLES",
     },
     "evaluation.worlds": {"world_metrics": "evaluation.metrics.multi_agent:world_metrics"},
+    "loader.forecasts": {
+        "from_file": "evaluation.from_files:from_file",
+        "from_files": "evaluation.from_files:from_files",
+    },
     "loader.pipeline": {"split_scenes": "evaluation.from_batch:split_scenes"},
     "models.lanecast.layers": {
         "Reader": "models.lanecast.layers:CrossAttention",

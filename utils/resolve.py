@@ -34,7 +34,7 @@ def find_module(name: str, wanted: str, folder: str | None = None) -> ModuleType
     for base in (Path(place).resolve() for place in (folder, Path.cwd()) if place):
         stem = base.joinpath(*name.split("."))
         for path in (stem.with_suffix(".py"), stem / "__init__.py"):
-            if base != ROOT and path.is_file() and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
+            if _is_users(path, base) and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
                 return _import_from(base, name, path)
     inner = name.removeprefix("lanecast.")
     ours = (ROOT / inner.split(".")[0] / "__init__.py").is_file()
@@ -69,6 +69,14 @@ def resolve_role(reference: object, role: type[Base], folder: str | None = None)
     if not issubclass(found, role):
         raise UserError(f"{reference} must derive from {role.__module__}:{role.__name__}.")
     return found
+
+
+def _is_users(path: Path, base: Path) -> bool:
+    """An installed Lanecast may be run inside a clone. The clone's unchanged files are then not the user's own."""
+    if base == ROOT or not path.is_file():
+        return False
+    ours = ROOT / path.relative_to(base)
+    return not ours.is_file() or ours.read_bytes().replace(f"from {PREFIX}".encode(), b"from ") != path.read_bytes()
 
 
 def _import_from(base: Path, name: str, path: Path) -> ModuleType:

@@ -1,5 +1,6 @@
 """Scenes from objects in memory: the official API's, or the user's own."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -115,7 +116,7 @@ def _rows(frame: pd.DataFrame, spec: Spec, focal: object, now: int | None) -> Ro
         if spec.only_kind is None:
             kind = np.array([Kind.parse(name) for name in types])
     measured = spec.has_motion and set(_MOTION) <= set(frame.columns)
-    has_size = any(name in frame for name in _SIZE)
+    z = _details(frame, ["z"])
     return Rows(
         ids=ids.tolist(),
         track=track,
@@ -125,18 +126,29 @@ def _rows(frame: pd.DataFrame, spec: Spec, focal: object, now: int | None) -> Ro
         ego=names == "AV",
         values=_numbers(frame, ["x", "y", *(_MOTION if measured else [])]),
         source_type=types,
-        z=np.nan_to_num(_numbers(frame, ["z"])[:, 0]) if "z" in frame else None,
-        size=np.nan_to_num(_numbers(frame, _SIZE)) if has_size else None,
+        z=None if z is None else z[:, 0],
+        size=_details(frame, _SIZE),
     )
 
 
 def _numbers(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
-    """[rows, names] in float64. A column that is absent is NaN."""
-    absent = {name: np.nan for name in names if name not in frame}
+    """[rows, names] in float64."""
     try:
-        return frame.assign(**absent)[names].to_numpy(np.float64)
+        return frame[names].to_numpy(np.float64)
     except (TypeError, ValueError) as error:
         raise UserError(f"{', '.join(names)} must be numbers: {error}") from error
+
+
+def _details(frame: pd.DataFrame, names: list[str]) -> np.ndarray | None:
+    """Optional columns, [rows, names], with 0 where a value is absent; None without any of them."""
+    absent = {name: 0.0 for name in names if name not in frame}
+    if len(absent) == len(names):
+        return None
+    try:
+        return np.nan_to_num(_numbers(frame.assign(**absent), names))
+    except UserError as error:  # a column of this name may mean something else, and no forecast needs it
+        warnings.warn(f"{error}; they are left out", stacklevel=4)
+        return None
 
 
 def _lanes(centrelines: Sequence[Any], origin: np.ndarray, spec: Spec) -> tuple[Lanes, RoadMap]:

@@ -1,8 +1,8 @@
 """One ETH/UCY text file, as downloaded or as somebody saved it again. A row is a frame, a person's id, x and y."""
 
 import csv
-import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +20,7 @@ _COLUMNS = {  # in their usual order, each with what a header may call it
     "y": r"(pos(ition)?)?y(pos|m)?",
 }
 _NUMBERED_HEADER = ["0", "1", "2", "3"]  # what pandas writes above columns that have no names
+_VALUE = re.compile(r"[-−+.]*\d|#N/A|#\S+[!?]$")  # what is meant as a number, or a spreadsheet's error in its place
 _SEPARATORS = ";\t|,"  # a comma comes last, since beside the others it is a decimal mark
 
 
@@ -55,8 +56,7 @@ def _parse(text: str) -> np.ndarray:
     widths = [len(_COLUMNS)]  # how many cells a row may have
     for number, line in enumerate(text.splitlines(), 1):
         cells = _cells(line)
-        values = [_number(cell) for cell in cells]
-        mostly_words = 2 * values.count(None) > len(values)
+        mostly_words = 2 * sum(not _VALUE.match(cell) for cell in cells) > len(cells)
         if mostly_words and (named := _header_places(cells, number)):
             names = len([cell for cell in cells if cell != "#"])
             places, widths = named, [names, names + 1]
@@ -68,7 +68,7 @@ def _parse(text: str) -> np.ndarray:
             raise UserError(f"line {number} has {len(cells)} values, not {widths[0]}. A row is frame, id, x and y")
         else:
             widths = [len(cells)]
-            rows.append([_finite(values[place], cells[place], number) for place in places])
+            rows.append([_number(cells[place], number) for place in places])
     if not rows:
         raise UserError("it has no rows")
     limits.at_most(limits.ROWS, len(rows), "rows")
@@ -78,6 +78,8 @@ def _parse(text: str) -> np.ndarray:
 def _cells(line: str) -> list[str]:
     """Those that are not empty."""
     separator = next((mark for mark in _SEPARATORS if line.count(mark) >= len(_COLUMNS) - 1), " ")
+    if separator == " " and len(line.split()) == 1:  # a row that is too short
+        separator = max(_SEPARATORS, key=line.count)
     spaced = " ".join(line.split()) if separator == " " else line
     try:
         cells = next(csv.reader([spaced], delimiter=separator, skipinitialspace=True), [])
@@ -86,17 +88,12 @@ def _cells(line: str) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return None
-
-
-def _finite(value: float | None, cell: str, line: int) -> float:
-    if value is None or not math.fabs(value) < limits.COORDINATE_M:
-        raise UserError(f"line {line}: {cell!r} is not a finite number within range")
-    return value
+def _number(cell: str, line: int) -> float:
+    with suppress(ValueError):
+        value = float(cell.replace(",", ".").replace("−", "-"))
+        if abs(value) < limits.COORDINATE_M:
+            return value
+    raise UserError(f"line {line}: {cell!r} is not a finite number within range")
 
 
 def _header_places(cells: list[str], line: int) -> list[int] | None:

@@ -149,6 +149,8 @@ BROKEN = {
     "no rows": lambda f: f[:0].to_csv(index=False),
     "line 3 has 3 values": lambda f: f.assign(x=f.x.mask(f.index == 1)).to_csv(index=False),
     "line 2: '#N/A' is not a finite": lambda f: f.assign(frame=f.frame.mask(f.index == 0)).to_csv(na_rep="#N/A"),
+    "line 1 has 3 values": lambda f: "770,1,2.5\n" + f.to_csv(header=False, index=False),
+    "line 1: '#REF!'": lambda f: "#REF!,#REF!,#REF!,#REF!\n" + f.to_csv(header=False, index=False),
     "'inf' is not a finite": lambda f: f.assign(y=np.inf).to_csv(index=False),
     "line 1 has 5 values": lambda f: f.to_csv(header=False),
     "not a whole number": lambda f: f[["x", "y", "frame", "id"]].to_csv(header=False, index=False),

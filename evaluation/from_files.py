@@ -1,0 +1,26 @@
+"""The forecasts of prediction files, scene by scene in a split's order."""
+
+from collections.abc import Iterator
+
+from evaluation.ensemble import ensemble
+from evaluation.forecast import Forecast
+from evaluation.predictions import PredictionFile
+from evaluation.split import Split
+from evaluation.truth import Truth
+from utils.errors import UserError
+
+MAIN = ""  # the label of the forecasts under test, among those that they are compared with
+Item = tuple[Truth, dict[str, Forecast]]
+
+
+def from_file(file: PredictionFile, truth: Truth) -> Forecast:
+    """Its forecasts for the agents that were asked for."""
+    forecast = file.forecast(truth.scene_id, truth.track_ids[0])
+    if truth.track_ids[0] not in forecast.track_ids:
+        raise UserError(f"{file.path} has no forecast for track {truth.track_ids[0]} of scene {truth.scene_id}.")
+    return forecast.take([track for track in truth.track_ids if track in forecast.track_ids])
+
+
+def from_files(files: list[PredictionFile], split: Split) -> Iterator[Item]:
+    for truth in map(split.truth, split.scene_ids):
+        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files], split.spec.modes)}

@@ -1,0 +1,114 @@
+"""From a stream of forecasts to what eval.py writes: predictions, a submission, scores and a report."""
+
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from data.vocabulary import Role
+from evaluation.evaluator import TrajPredictionEvaluator
+from evaluation.from_files import MAIN, Item, from_file
+from evaluation.predictions import PredictionFile, write_predictions
+from evaluation.report import build_report, format_report, write_report
+from evaluation.scores import Scores
+from evaluation.split import Split
+from evaluation.submission import submission_type, write_submission
+from utils.errors import UserError, some
+from utils.files import new_folder
+
+SCORE_FILES = ("metrics.json", "report.json", "scenes.csv")
+
+
+class Evaluation:
+    """Takes forecasts one scene at a time, on rank 0, and scores and writes them."""
+
+    def __init__(
+        self, args: Namespace, split: Split, miss_m: float, evaluator: TrajPredictionEvaluator | None = None
+    ) -> None:
+        """`evaluator` brings the config's metrics. Without one, they are the data set's, with misses from `miss_m`."""
+        self.args, self.split = args, split
+        if not split.labelled and (args.mode != "test" or args.baseline):
+            raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
+        self.enters_scored = split.agents == "scored" or "focal" not in (split.agents, split.spec.agents)
+        if args.submission:
+            self._check_submission()
+        self.baseline = PredictionFile(args.baseline) if args.baseline else None
+        if self.baseline:
+            split.match(self.baseline)
+        evaluator = evaluator or TrajPredictionEvaluator({"miss_thres": miss_m})
+        top_k = getattr(args, "top_k", None)
+        self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
+        if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
+            split.store.read_whole_map()
+        self.folder = args.output_dir or new_folder("eval")
+        self.predictions: Path | None = self.folder / "predictions.parquet"
+        inputs = [path.resolve() for path in (*args.predictions, args.baseline, args.labels) if path]
+        if inputs == [self.predictions.resolve()] and args.predictions:
+            self.predictions = None  # a file is being scored in its own folder
+        outputs = [path.resolve() for path in (self.predictions, args.submission) if path]
+        if taken := [path for path in outputs if (inputs + outputs).count(path) > 1]:
+            raise UserError(f"{taken[0]} would be overwritten. Choose another --output_dir or --submission.")
+
+    def _check_submission(self) -> None:
+        spec = self.split.whole_spec
+        if self.enters_scored and not submission_type(spec).multi_agent:
+            raise UserError(f"{spec.name} has no multi-agent challenge. Write its --submission with --agents focal.")
+        if self.split.steps != spec.pred_len:
+            raise UserError(
+                f"a --submission needs all {spec.pred_len} steps, and only {self.split.steps} are predicted."
+            )
+
+    def run(self, items: Iterator[Item], facts: Callable[[], dict[str, Any]] = dict) -> None:
+        args, split = self.args, self.split
+        any_joint = False
+        with ExitStack() as files:
+            submit = args.submission and files.enter_context(
+                write_submission(args.submission, split.whole_spec, split.scene_ids)
+            )
+            write = self.predictions and files.enter_context(write_predictions(self.predictions, split.spec))
+            for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
+                forecast = forecasts[MAIN]
+                any_joint |= bool(forecast.joint) and len(forecast.track_ids) > 1
+                if write:
+                    write(forecast)
+                if submit:
+                    entered = np.flatnonzero(truth.role <= (Role.SCORED if self.enters_scored else Role.FOCAL))
+                    submit(forecast.take([truth.track_ids[row] for row in entered]))
+                if self.baseline:
+                    forecasts["baseline"] = from_file(self.baseline, truth)
+                for label, one in forecasts.items() if split.labelled else ():
+                    self.scores[label].add(truth, one)
+        if any_joint:
+            split.notes.append("these are joint worlds, so the single-agent metrics are of the focal agent in them")
+        self.report(facts())
+
+    def report(self, facts: dict[str, Any]) -> None:
+        notes, scores = self.split.notes, self.scores.pop(MAIN, None)
+        for name in SCORE_FILES:  # they were about the predictions that these replace
+            (self.folder / name).unlink(missing_ok=True)
+        if scores and scores.unlabelled:
+            notes.append(
+                f"{len(scores.unlabelled)} scenes have no future and are not scored: {some(scores.unlabelled)}"
+            )
+        if scores and scores.scene_ids:
+            about = {"data_set": self._describe_data(), "notes": notes, "left_out": self.split.left_out}
+            report = build_report(scores, self.scores, facts | about)
+            write_report(self.folder, report, scores)
+            print(f"\n{format_report(report)}\n")
+        if facts:
+            print("{parameters:,} parameters; {latency_ms:.2f} ms a scene in batches of {batch_size}".format(**facts))
+        for note in notes:
+            print(f"note: {note}")
+        if self.args.submission:
+            print(f"submission, validated: {self.args.submission}")
+        print(f"results for {len(self.split.scene_ids)} scenes: {self.folder}")
+
+    def _describe_data(self) -> dict[str, Any]:
+        spec, store = self.split.spec, self.split.store
+        steps = {"step_s": spec.step_s, "obs_len": spec.obs_len, "pred_len": spec.pred_len}
+        return {"name": spec.name, "variant": store.variant if store else ""} | steps
