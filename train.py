@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from data.spec import Spec
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
 from loader import Loader
 from loader.batches import Batches, seed_everything, share_cores, spec_of
@@ -23,7 +22,7 @@ from loader.sampler import Sampler
 from training.monitor import Monitor
 from training.run import Run
 from training.step import Step
-from training.validate import sample_figures, validate, validated_agents
+from training.validate import SceneScores, sample_figures, validate, validated_agents
 from utils.distributed import StopRequest, World, join
 from utils.errors import UserError, nearest, run_script
 
@@ -53,7 +52,7 @@ class Trainer:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
         self.evaluator = loader.get_evaluator()
-        self.higher_is_better = self.plan_ranking(spec)
+        self.higher_is_better = self.plan_ranking()
         self.step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), world, args.precision, args.seed)
         self.step.load_state_dict(run.saved)
         if args.compile:
@@ -141,14 +140,14 @@ class Trainer:
         self.monitor.flush(self.run.progress.step, self.step.optimizer.current_lr())
         self.run.save(self.step.state_dict(), best)
 
-    def plan_ranking(self, spec: Spec | None) -> bool:
+    def plan_ranking(self) -> bool:
         """Whether a higher --rank_metric is better. A wrong name is refused now, if all the names are known yet."""
         evaluator, name = self.evaluator, self.args.rank_metric
         known = list(getattr(evaluator, "metric_names", ()))
         rising = list(getattr(evaluator, "higher_is_better", ()))
         all_known = hasattr(evaluator, "metric_names")
         if isinstance(evaluator, TrajPredictionEvaluator):
-            scores = evaluator.new_scores(spec or evaluator.spec, validated_agents(spec))
+            scores = SceneScores(evaluator, self.val_data.datasets[0]).scores  # which checks what the metrics need
             known += scores.metric_names
             rising += [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
             all_known = not has_own_evaluate(evaluator)

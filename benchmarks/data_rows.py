@@ -13,7 +13,7 @@ from benchmarks.timing import Timer, show
 from data.dataset import SceneDataset
 from data.store.writer import write_store
 
-SIMPL_KB = {"av1": 56, "av2": 165}  # a real scene, in its authors' format
+SIMPL_KB = {"av1": 56, "av2": 136}  # a real scene, in its authors' format
 
 
 def parse(corpus: Corpus) -> None:

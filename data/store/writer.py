@@ -9,7 +9,6 @@ import json
 import re
 import zlib
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,11 +17,12 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from data.readers.source import CityReader, Reader, Source
-from data.spec import Spec, find_spec
-from data.store.details import details_of, pack
+from data.readers.source import CityReader, Source
+from data.spec import find_spec
+from data.store.details import pack
 from data.store.reader import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
-from data.store.record import encode, encode_city, to_table
+from data.store.record import encode_city
+from data.store.task import TaskResult, read_task
 from utils.errors import UserError, some
 from utils.files import atomic, write_json
 from utils.workers import map_in_order
@@ -39,16 +39,6 @@ class Written(NamedTuple):
     scenes: int
     broken: list[str]  # one message a scene
     finished: bool
-
-
-class _Task(NamedTuple):
-    """What a worker makes of a few scenes."""
-
-    scenes: pa.Table
-    details: pa.Table
-    broken: list[str]
-    cities: set[str]  # those whose lane pieces the scenes share
-    mapped_cities: set[str]  # those whose whole maps they share
 
 
 def write_store(
@@ -108,7 +98,7 @@ def _write_shards(source: Source, folder: Path, workers: int, progress: bool, si
 
     tasks = {name: _in_parts(slices[name], _TASK_SCENES) for name in todo}
     all_tasks = [task for name in todo for task in tasks[name]]
-    read = partial(_read_task, source.reader(), find_spec(source.data_ver))
+    read = partial(read_task, source.reader(), find_spec(source.data_ver))
     kept = len(items) - sum(len(task) for task in all_tasks)
     bar = tqdm(total=len(items), initial=kept, desc=folder.name, unit="scene", disable=not progress)
     with bar, closing(map_in_order(read, all_tasks, min(workers, len(all_tasks)))) as results:
@@ -137,7 +127,7 @@ def _done_before(folder: Path, header: dict[str, Any]) -> dict[str, _Shard]:
     return {name: shard | {"input": None} for name, shard in shards.items()}
 
 
-def _write_shard(path: Path, parts: list[_Task], sound: _Shard | None) -> _Shard:
+def _write_shard(path: Path, parts: list[TaskResult], sound: _Shard | None) -> _Shard:
     """`sound` describes the shard that is already there, if it came from the same files and is undamaged."""
     scenes = pa.concat_tables([part.scenes for part in parts]).combine_chunks()
     details = pa.concat_tables([part.details for part in parts]).combine_chunks()
@@ -186,28 +176,6 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
     write_json(folder / MANIFEST, manifest)
     (folder / UNFINISHED).unlink(missing_ok=True)
     return Written(scenes, broken, finished=True)
-
-
-def _read_task(reader: Reader, spec: Spec, items: list[str]) -> _Task:
-    rows, details, broken = [], [], []
-    cities, mapped_cities = set(), set()
-    for item in items:
-        try:
-            scene = reader.read(item)
-        except UserError as error:
-            broken.append(str(error))
-            continue
-        if (scene.spec.horizon, scene.spec.step_s) != (spec.horizon, spec.step_s):
-            raise UserError(f"the reader of {spec} gave {item} as a scene of {scene.spec}. Give it the same Spec.")
-        if scene.map is not None and not hasattr(reader, "city_road_map"):  # so the scene must hold its own map
-            scene = replace(scene, map=replace(scene.map, city_elements=None))
-        rows.append(encode(scene))
-        details.append(details_of(scene))
-        if scene.city_pieces is not None:
-            cities.add(scene.city)
-        if details[-1].city_elements is not None:
-            mapped_cities.add(scene.city)
-    return _Task(to_table(rows), pack(details), broken, cities, mapped_cities)
 
 
 def _in_parts(items: list[str], size: int) -> list[list[str]]:

@@ -91,7 +91,7 @@ class Synthetic:
 
 def _road_map(roads: Roads, flags: np.ndarray) -> RoadMap:
     builder = MapBuilder()
-    centre, left, right = (as_xy(lines) for lines in (roads.lanes, *roads.boundaries))
+    centre, left, right = (_on_the_ground(lines) for lines in (roads.lanes, *roads.boundaries))
     links = roads.links
     for lane in range(len(roads.lanes)):
         builder.add_element(lane, Element.LANE, "VEHICLE", flags[lane])
@@ -107,12 +107,17 @@ def _road_map(roads: Roads, flags: np.ndarray) -> RoadMap:
             builder.add_link(Link.LEFT_NEIGHBOUR, oncoming)
     for number, (near, far) in enumerate(roads.crossings):
         builder.add_element(number, Element.CROSSING)
-        builder.add_line(Part.FIRST_EDGE, as_xy(near))
-        builder.add_line(Part.SECOND_EDGE, as_xy(far))
+        builder.add_line(Part.FIRST_EDGE, _on_the_ground(near))
+        builder.add_line(Part.SECOND_EDGE, _on_the_ground(far))
     for number, area in enumerate(roads.drivable):
         builder.add_element(number, Element.DRIVABLE_AREA)
-        builder.add_line(Part.OUTLINE, as_xy(area))
+        builder.add_line(Part.OUTLINE, _on_the_ground(area))
     return builder.build()
+
+
+def _on_the_ground(points: np.ndarray) -> np.ndarray:
+    """Complex points as [..., 3], with z = 0."""
+    return np.stack([points.real, points.imag, np.zeros(points.shape)], -1)
 
 
 def synthetic_splits(count: int, data_ver: DataSet = "av1", seed: int = 0) -> dict[str, Synthetic]:
