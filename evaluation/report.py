@@ -80,7 +80,7 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     write_json(folder / "report.json", report)
     names = scores.names
     facts = np.column_stack([scores.column(name) for name in ("scene", "kind", "role", "manoeuvre")]).astype(int)
-    values = np.column_stack([scores.column(name) for name in names])
+    values = np.reshape([scores.column(name) for name in names], (len(names), len(facts))).T
     with atomic(folder / "scenes.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["scenario_id", "track_id", "kind", "role", "manoeuvre", *names])

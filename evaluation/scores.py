@@ -15,6 +15,8 @@ from utils.errors import UserError, some
 from utils.resolve import resolve_role
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
+# What stands beside the metrics in scenes.csv, metrics.json and a run's history.
+_RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "loss", "epoch", "step", "best")
 
 
 class Scores:
@@ -42,8 +44,9 @@ class Scores:
         self.metric_names = [name for metric in self.metrics for name in metric.names]
         if unnamed := [type(metric).__name__ for metric in self.metrics if not metric.names]:
             raise UserError(f"the metric {some(unnamed)} has no `names`. List the keys that it gives.")
-        if twice := {name for name in self.metric_names if self.metric_names.count(name) > 1}:
-            raise UserError(f"two metrics give {some(sorted(twice))}. Rename one of them.")
+        taken = [*self.metric_names, *_RESERVED]
+        if twice := {name for name in self.metric_names if taken.count(name) > 1}:
+            raise UserError(f"a metric gives {some(sorted(twice))}, a name that is already in use. Rename it.")
         self.table = ScoreTable()
 
     @property
