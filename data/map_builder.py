@@ -1,9 +1,10 @@
 """Building a `RoadMap` one element at a time, as a reader meets them."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from data import limits
@@ -11,11 +12,11 @@ from data.road_map import ABSENT, Element, Elements, Lines, Link, Links, Part, R
 from data.vocabulary import Flag
 from utils.errors import UserError
 
+_LINKED_TO = (Element.LANE, Element.ROAD_LINE, Element.ROAD_EDGE)
 _NO_FLAGS = (False,) * len(Flag)
-_ALL_ALONG = (ABSENT,) * 4
 
 
-class _Element(NamedTuple):
+class _Element(msgspec.Struct, gc=False):
     id: str
     kind: Element
     source_type: str
@@ -24,21 +25,21 @@ class _Element(NamedTuple):
     interpolated: bool
 
 
-class _Line(NamedTuple):
+class _Line(msgspec.Struct, gc=False):
     element: int
     part: Part
     mark: str
     xyz: np.ndarray
 
 
-class _Link(NamedTuple):
+class _Link(msgspec.Struct, gc=False):
     element: int
     kind: Link
     other_id: str
-    span: Sequence[int]
+    span: Sequence[int] | None
 
 
-class _Signal(NamedTuple):
+class _Signal(msgspec.Struct, gc=False):
     element: int
     state: Any
     stop_xyz: Any
@@ -73,8 +74,8 @@ class MapBuilder:
             xyz = np.column_stack([xyz, np.full(len(xyz), np.nan)])
         self._lines.append(_Line(self._latest, part, mark, xyz))
 
-    def add_link(self, kind: Link, other_id: object, span: Sequence[int] = _ALL_ALONG) -> None:
-        """The other element may be added later, or never."""
+    def add_link(self, kind: Link, other_id: object, span: Sequence[int] | None = None) -> None:
+        """The other element may be added later, or never. Without a `span`, the link holds all along."""
         self._links.append(_Link(self._latest, kind, str(other_id), span))
 
     def add_signal(self, state: Any, stop_xyz: Any) -> None:
@@ -94,7 +95,7 @@ class MapBuilder:
         rows = self._elements
         return Elements(
             ids=np.array([row.id for row in rows], object),
-            kind=np.array([row.kind for row in rows], np.uint8),
+            kind=_codes(row.kind for row in rows),
             source_type=np.array([row.source_type for row in rows], object),
             flags=np.array([row.flags for row in rows], bool).reshape(len(rows), len(Flag)),
             speed_limit_m_s=np.array([row.speed_limit_m_s for row in rows], np.float64),
@@ -103,12 +104,12 @@ class MapBuilder:
 
     def _build_lines(self) -> Lines:
         rows = self._lines
-        xyz = np.concatenate([np.zeros((0, 3)), *(row.xyz for row in rows)])
+        xyz = np.ascontiguousarray(np.concatenate([np.zeros((0, 3)), *(row.xyz for row in rows)]))
         if not (np.abs(xyz[:, :2]) < limits.COORDINATE_M).all():
             raise UserError("a line of the map has a point that is not finite or out of range")
         return Lines(
             element=np.array([row.element for row in rows], np.int32),
-            part=np.array([row.part for row in rows], np.uint8),
+            part=_codes(row.part for row in rows),
             mark=np.array([row.mark for row in rows], object),
             offsets=np.cumsum([0, *(len(row.xyz) for row in rows)], dtype=np.int32),
             xyz=xyz,
@@ -116,17 +117,21 @@ class MapBuilder:
 
     def _build_links(self) -> Links:
         rows = self._links
-        # A link leads to a lane or a boundary. Where one shares its id with a later element, the earlier is meant.
+        # A link leads to a lane or a boundary, so a crossing or an area may share its id with one of those.
         row_of: dict[str, int] = {}
         for number, element in enumerate(self._elements):
-            if element.kind in (Element.LANE, Element.ROAD_LINE, Element.ROAD_EDGE):
+            if element.kind in _LINKED_TO:
                 row_of.setdefault(element.id, number)
+        span = np.full((len(rows), 4), ABSENT, np.int32)
+        for number, row in enumerate(rows):
+            if row.span is not None:
+                span[number] = row.span
         return Links(
             element=np.array([row.element for row in rows], np.int32),
-            kind=np.array([row.kind for row in rows], np.uint8),
+            kind=_codes(row.kind for row in rows),
             other=np.array([row_of.get(row.other_id, ABSENT) for row in rows], np.int32),
             other_id=np.array([row.other_id for row in rows], object),
-            span=np.array([row.span for row in rows], np.int32).reshape(len(rows), 4),
+            span=span,
         )
 
     def _build_signals(self) -> Signals:
@@ -136,3 +141,8 @@ class MapBuilder:
             state=np.array([row.state for row in rows], np.uint8) if rows else np.zeros((0, 0), np.uint8),
             stop_xyz=np.array([row.stop_xyz for row in rows], np.float64).reshape(len(rows), 3),
         )
+
+
+def _codes(members: Iterable[int]) -> np.ndarray:
+    """Through bytes, since NumPy is slow to read the members of an enum."""
+    return np.frombuffer(bytearray(members), np.uint8)

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data import limits
-from data.readers.av2_map import Archive, build_lanes, build_polygons, build_road_map, read_archive
+from data.readers.av2_map import Archive, build_road_map, read_archive
+from data.readers.av2_pieces import lane_pieces, polygons
 from data.readers.reading import blame, labels, numbers, require_columns
 from data.scene import Scene, Tracks
 from data.spec import AV2
@@ -38,10 +39,11 @@ def read_scenario(path: Path) -> Scene:
 
 
 def assemble(scene_id: str, city: str, origin: np.ndarray, tracks: Tracks, archive: Archive) -> Scene:
-    lanes, centre_points = build_lanes(archive, origin)
+    road_map = build_road_map(archive)
+    lanes, centre_points = lane_pieces(road_map, origin)
     tracks = with_core(tracks, _near_a_lane(tracks, centre_points), HORIZON.obs_len)
-    drivable, crossings = build_polygons(archive, origin)
-    return Scene(scene_id, AV2.name, city, origin, tracks, lanes, drivable, crossings, map=build_road_map(archive))
+    drivable, crossings = polygons(road_map, origin)
+    return Scene(scene_id, AV2.name, city, origin, tracks, lanes, drivable, crossings, map=road_map)
 
 
 def rows_of(table: pa.Table) -> Rows:

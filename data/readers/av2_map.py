@@ -1,23 +1,20 @@
 """Argoverse 2 maps, one a scenario."""
 
-import math
-from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from data import limits
-from data.lanes import Polylines, known_links, scene_lanes
 from data.map_builder import MapBuilder
+from data.readers.av2_pieces import lane_pieces, polygons
 from data.readers.reading import blame, decode
 from data.road_map import Element, Link, Part, RoadMap
 from data.scene import Lanes
-from data.spec import AV2
 from data.vocabulary import Flag
 from utils.errors import UserError
 
-_CENTRELINE_POINTS = 10
 _LANE_TYPES = {"VEHICLE": Flag.VEHICLE_LANE, "BIKE": Flag.BIKE_LANE, "BUS": Flag.BUS_LANE}
 _CROSSABLE = ("DASHED_", "DOUBLE_DASH_", "DASH_SOLID_")
 _SOLID = ("SOLID_", "DOUBLE_SOLID_")
@@ -76,63 +73,64 @@ def read_archive(path: Path) -> Archive:
 
 
 def build_lanes(archive: Archive, origin: np.ndarray) -> tuple[Lanes, np.ndarray]:
-    """The lane pieces, and the points of the centrelines that they were cut from: [points, 2]."""
-    by_id = _segments_by_id(archive)
-    ids, segments = list(by_id), list(by_id.values())
-    centres = np.zeros((0, _CENTRELINE_POINTS, 2))
-    if segments:  # not every file has the `centerline` key, so the pieces always come from the boundaries
-        sides = [side for lane in segments for side in (lane.left_lane_boundary, lane.right_lane_boundary)]
-        points = _points([point for side in sides for point in side], origin)
-        lines = Polylines(points, [len(side) for side in sides])
-        edges = lines.sample(np.arange(len(sides)), np.linspace(0, 1, _CENTRELINE_POINTS))
-        centres = (edges[0::2] + edges[1::2]) / 2
-    links = known_links(ids, (lane.successors for lane in segments), (lane.predecessors for lane in segments))
-    return scene_lanes(centres, _flags(segments), links, AV2), centres.reshape(-1, 2)
+    return lane_pieces(build_road_map(archive), origin)
 
 
 def build_polygons(archive: Archive, origin: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The drivable areas and the pedestrian crossings."""
-
-    def polygons(outlines: Iterable[list[Point]]) -> list[np.ndarray]:
-        return [_points(outline, origin)[:, :2].astype(np.float32) for outline in outlines if len(outline) > 2]
-
-    areas, crossings = archive.drivable_areas or {}, archive.pedestrian_crossings or {}
-    return (
-        polygons(areas[key].area_boundary for key in sorted(areas)),
-        polygons(crossings[key].edge1 + crossings[key].edge2[::-1] for key in sorted(crossings)),
-    )
+    return polygons(build_road_map(archive), origin)
 
 
 def build_road_map(archive: Archive) -> RoadMap:
     """Everything in the file: the lanes, then the crossings, then the drivable areas."""
-    builder = MapBuilder()
-
-    def add_line(part: Part, points: list[Point] | None, mark: str | None = None) -> None:
-        if points:
-            builder.add_line(part, [(p.x, p.y, math.nan if p.z is None else p.z) for p in points], mark or "")
-
     segments = _segments_by_id(archive)
+    crossings = dict(sorted((archive.pedestrian_crossings or {}).items()))
+    areas = dict(sorted((archive.drivable_areas or {}).items()))
+    lines = [_lines_of(element) for group in (segments, crossings, areas) for element in group.values()]
+    xyz = _xyz([point for own_lines in lines for _, points, _ in own_lines for point in points])  # all in one call
+    builder, lines_left, first_point = MapBuilder(), iter(lines), 0
+
+    def add_lines() -> None:
+        """Those of the next element."""
+        nonlocal first_point
+        for part, points, mark in next(lines_left):
+            builder.add_line(part, xyz[first_point : first_point + len(points)], mark)
+            first_point += len(points)
+
     for (lane_id, lane), flags in zip(segments.items(), _flags(list(segments.values())), strict=True):
         builder.add_element(lane_id, Element.LANE, lane.lane_type or "", flags)
-        add_line(Part.CENTRE, lane.centerline)
-        add_line(Part.LEFT_BOUNDARY, lane.left_lane_boundary, lane.left_lane_mark_type)
-        add_line(Part.RIGHT_BOUNDARY, lane.right_lane_boundary, lane.right_lane_mark_type)
-        for other in lane.predecessors or ():
-            builder.add_link(Link.PREDECESSOR, other)
-        for other in lane.successors or ():
-            builder.add_link(Link.SUCCESSOR, other)
-        if lane.left_neighbor_id is not None:
-            builder.add_link(Link.LEFT_NEIGHBOUR, lane.left_neighbor_id)
-        if lane.right_neighbor_id is not None:
-            builder.add_link(Link.RIGHT_NEIGHBOUR, lane.right_neighbor_id)
-    for key, crossing in sorted((archive.pedestrian_crossings or {}).items()):
-        builder.add_element(key, Element.CROSSING)
-        add_line(Part.FIRST_EDGE, crossing.edge1)
-        add_line(Part.SECOND_EDGE, crossing.edge2)
-    for key, area in sorted((archive.drivable_areas or {}).items()):
-        builder.add_element(key, Element.DRIVABLE_AREA)
-        add_line(Part.OUTLINE, area.area_boundary)
+        add_lines()
+        _add_links(builder, lane)
+    for kind, group in ((Element.CROSSING, crossings), (Element.DRIVABLE_AREA, areas)):
+        for key in group:
+            builder.add_element(key, kind)
+            add_lines()
     return builder.build()
+
+
+def _lines_of(element: Any) -> list[tuple[Part, list[Point], str]]:
+    """The lines of a lane, a crossing or an area that have points, each with its mark."""
+    if isinstance(element, Segment):
+        lines = [
+            (Part.CENTRE, element.centerline or [], ""),
+            (Part.LEFT_BOUNDARY, element.left_lane_boundary, element.left_lane_mark_type or ""),
+            (Part.RIGHT_BOUNDARY, element.right_lane_boundary, element.right_lane_mark_type or ""),
+        ]
+    elif isinstance(element, Crossing):
+        lines = [(Part.FIRST_EDGE, element.edge1, ""), (Part.SECOND_EDGE, element.edge2, "")]
+    else:
+        lines = [(Part.OUTLINE, element.area_boundary, "")]
+    return [line for line in lines if line[1]]
+
+
+def _add_links(builder: MapBuilder, lane: Segment) -> None:
+    for other in lane.predecessors or ():
+        builder.add_link(Link.PREDECESSOR, other)
+    for other in lane.successors or ():
+        builder.add_link(Link.SUCCESSOR, other)
+    if lane.left_neighbor_id is not None:
+        builder.add_link(Link.LEFT_NEIGHBOUR, lane.left_neighbor_id)
+    if lane.right_neighbor_id is not None:
+        builder.add_link(Link.RIGHT_NEIGHBOUR, lane.right_neighbor_id)
 
 
 def _segments_by_id(archive: Archive) -> dict[int, Segment]:
@@ -141,10 +139,9 @@ def _segments_by_id(archive: Archive) -> dict[int, Segment]:
     return dict(sorted(by_id.items()))
 
 
-def _points(points: list[Point], origin: np.ndarray) -> np.ndarray:
-    columns = np.array([[p.x for p in points], [p.y for p in points], [p.z or 0.0 for p in points]])
-    columns[:2] -= origin[:, None]
-    return columns.T
+def _xyz(points: list[Point]) -> np.ndarray:
+    """[points, 3], in the city frame. A missing z becomes NaN."""
+    return np.array([[p.x for p in points], [p.y for p in points], [p.z for p in points]], np.float64).T
 
 
 def _flags(segments: list[Segment]) -> np.ndarray:

@@ -1,0 +1,55 @@
+"""What every model reads of an Argoverse 2 map: its lane pieces and its polygons, from the whole map."""
+
+import numpy as np
+
+from data.lanes import Polylines, scene_lanes
+from data.road_map import ABSENT, Element, Link, Part, RoadMap
+from data.scene import Lanes
+from data.spec import AV2
+from utils.errors import UserError
+
+_CENTRELINE_POINTS = 10
+
+
+def lane_pieces(road_map: RoadMap, origin: np.ndarray) -> tuple[Lanes, np.ndarray]:
+    """The lane pieces, and the points of the centrelines that they were cut from: [points, 2].
+
+    Not every file has the `centerline` key, so those centrelines are always the mean of the two boundaries.
+    """
+    lines, links = road_map.lines, road_map.links
+    flags = road_map.elements.flags[road_map.elements.kind == Element.LANE]  # the lanes are the first elements
+    is_boundary = (lines.part == Part.LEFT_BOUNDARY) | (lines.part == Part.RIGHT_BOUNDARY)
+    if np.count_nonzero(is_boundary) < 2 * len(flags):
+        raise UserError("a lane has no points")
+    centres = np.zeros((0, _CENTRELINE_POINTS, 2))
+    if len(flags):
+        counts = np.diff(lines.offsets)
+        points = lines.xyz[is_boundary.repeat(counts)] - [*origin, 0]
+        points[np.isnan(points)] = 0  # a missing z
+        boundaries = Polylines(points, counts[is_boundary])
+        edges = boundaries.sample(np.arange(2 * len(flags)), np.linspace(0, 1, _CENTRELINE_POINTS))
+        centres = (edges[0::2] + edges[1::2]) / 2
+
+    pairs = np.stack([links.element, links.other], 1)
+    inside = links.other != ABSENT
+    successors = pairs[inside & (links.kind == Link.SUCCESSOR)].tolist()
+    predecessors = pairs[inside & (links.kind == Link.PREDECESSOR), ::-1].tolist()
+    return scene_lanes(centres, flags, map(tuple, successors + predecessors), AV2), centres.reshape(-1, 2)
+
+
+def polygons(road_map: RoadMap, origin: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The drivable areas and the pedestrian crossings."""
+
+    def outline(element: int) -> np.ndarray:
+        """A crossing's goes along its first edge, and back along its second."""
+        parts = [np.zeros((0, 3))]
+        for line in np.flatnonzero(road_map.lines.element == element).tolist():
+            points = road_map.lines.points(line)
+            parts.append(points[::-1] if road_map.lines.part[line] == Part.SECOND_EDGE else points)
+        return (np.concatenate(parts)[:, :2] - origin).astype(np.float32)
+
+    def outlines(kind: Element) -> list[np.ndarray]:
+        found = map(outline, np.flatnonzero(road_map.elements.kind == kind).tolist())
+        return [polygon for polygon in found if len(polygon) > 2]
+
+    return outlines(Element.DRIVABLE_AREA), outlines(Element.CROSSING)
