@@ -95,18 +95,19 @@ class Config:
     def check(self, section: str) -> list[str]:
         """Refuse a value of the wrong type or range. Returns a warning for each key that nothing reads.
 
-        Such a key is no error, since configs that carry one have always run. A class of the user's own may read any.
+        Such a key is no error, since configs that carry one have always run. A user's subclass may read any key, and
+        give one of ours another meaning, so its values are left to its constructor.
         """
         record, values = self.settings_type(section), self.sections[section]
         if record is None:
             return []
-        record.read(values)
         known = [CLASS_KEYS.get(section, "")]
         if section != "opt":
             build = self.named_class(section)
             known += inspect.signature(build).parameters if section == "dataset" else []
             if "settings_type" not in vars(build):
                 return _keys_not_passed(values, known) if section == "dataset" else []
+        record.read(values)
         return _unread_keys(record, values, known)
 
     def check_recipe(self) -> list[str]:

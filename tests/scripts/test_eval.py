@@ -38,7 +38,7 @@ def scored(trained, features, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (1, 3), (2, 2), (8, 1)])
+@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (1, 3), (2, 2), (4, 3)])
 def test_seven_scenes_score_the_same_however_they_are_split(trained, features, scored, tmp_path, processes, batch):
     flags = [
         "--model_path",
