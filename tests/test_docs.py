@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, read_json, write_pedestrians
+from tests.support import ROOT, TINY, read_json, write_pedestrians
 from utils import flags
 
 PAGES = [
@@ -31,6 +31,12 @@ def commands(block):
         yield script, [os.path.expanduser(word) for word in shlex.split(rest.removesuffix("&"), comments=True)]
 
 
+def shortened(words):
+    """Flags that cut a training command down to one epoch, and the Lanecast model to a tiny size."""
+    is_lanecast = any(word.startswith("config.lanecast_") for word in words)
+    return ["--train_epochs", "1", *(["--set", *TINY["lanecast"]] if is_lanecast else [])]
+
+
 def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -45,7 +51,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
             exec(block, names)
         elif language == "bash":
             for script, words in commands(block):
-                assert not importlib.import_module(script).main(words + ["--train_epochs", "1"] * (script == "train"))
+                assert not importlib.import_module(script).main(words + (shortened(words) if script == "train" else []))
     assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "lanecast.onnx", "runs/damped/best.tar"))
     drones = read_json(Path("results/drones/metrics.json"))
     assert (drones["agents"], drones["k"]) == (30, 3) and Path("flight.png").exists()
