@@ -36,6 +36,7 @@ class TrajPredictionEvaluator:
         self.modes = min(config.get("g_num_modes", self.spec.modes), self.spec.modes)
         self._folder = config.get("config_folder")  # where the user's metrics are looked for first
         self._extra_metrics = settings.extra_metrics
+        self._found_types: dict[tuple[str, ...], list[type[Metric]]] = {}
         self.metric_names = self._batch_scores(self.spec).metric_names
 
     def new_scores(self, spec: Spec, agents: str, k: int | None = None) -> Scores:
@@ -63,8 +64,11 @@ class TrajPredictionEvaluator:
         return getattr(data, "spec", None) or self.spec
 
     def _metric_types(self, spec: Spec) -> list[type[Metric]]:
-        references = dict.fromkeys([*spec.metrics, *self._extra_metrics])
-        return [resolve_role(reference, Metric, self._folder) for reference in references]
+        """Finding a class reads the disk, and `evaluate` asks at every batch, so each list is found once."""
+        if spec.metrics not in self._found_types:
+            references = dict.fromkeys([*spec.metrics, *self._extra_metrics])
+            self._found_types[spec.metrics] = [resolve_role(name, Metric, self._folder) for name in references]
+        return self._found_types[spec.metrics]
 
     def _batch_scores(self, spec: Spec) -> Scores:
         """For the single-agent metrics that need no more of a scene than a batch holds."""

@@ -27,6 +27,10 @@ class Forecast:
         if self.joint and (np.abs(self.prob - self.prob[:1]) > 0).any():  # NaN passes: it is reported as such
             raise UserError(f"the forecast for scene {self.scene_id} is joint, but its agents' probabilities differ.")
 
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.xy).all() and np.isfinite(self.prob).all())
+
     def take(self, track_ids: Sequence[str]) -> "Forecast":
         place = {track: i for i, track in enumerate(self.track_ids)}
         if missing := [track for track in track_ids if track not in place]:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from data.vocabulary import Role
 from evaluation.evaluator import TrajPredictionEvaluator
 from evaluation.from_files import MAIN, Item, from_file
 from evaluation.predictions import PredictionFile, write_predictions
@@ -77,7 +76,7 @@ class Evaluation:
                 if write:
                     write(forecast)
                 if submit:
-                    entered = np.flatnonzero(truth.role <= (Role.SCORED if self.enters_scored else Role.FOCAL))
+                    entered = np.flatnonzero(truth.chosen("scored" if self.enters_scored else "focal"))
                     submit(forecast.take([truth.track_ids[row] for row in entered]))
                 if self.baseline:
                     forecasts["baseline"] = from_file(self.baseline, truth)

@@ -66,7 +66,7 @@ class Scores:
         if not truth.valid[0].any():
             self.table.unlabelled.append(truth.scene_id)
             return
-        if not (np.isfinite(forecast.xy).all() and np.isfinite(forecast.prob).all()):
+        if not forecast.is_finite:
             self.table.not_finite.append(truth.scene_id)
             return
         together = truth.chosen("complete" if self.agents == "complete" else "scored")
@@ -75,14 +75,11 @@ class Scores:
         counted = np.where(required, truth.valid.any(1), truth.valid[:, -1] & offered)
         headline = truth.chosen(self.spec.agents) & counted
 
-        def rows_of(metric: Metric, agents: np.ndarray) -> Columns:
-            if not truth.valid[agents].any():
-                return {}
+        def only(agents: np.ndarray) -> tuple[Truth, Forecast]:
             part = truth if agents.all() else truth.take(np.flatnonzero(agents))
-            rows = metric.rows(part, forecast.take(part.track_ids))
-            return _checked(metric, rows, len(part.track_ids))
+            return part, forecast.take(part.track_ids)
 
-        scored = truth if counted.all() else truth.take(np.flatnonzero(counted))
+        scored, scored_forecast = only(counted)
         manoeuvres = [manoeuvre(xy[valid]) for xy, valid in zip(scored.xy, scored.valid, strict=True)]
         by_agent = {
             "kind": scored.kind,
@@ -93,9 +90,11 @@ class Scores:
         by_metric = {}
         for number, metric in enumerate(self.metrics):
             if isinstance(metric, AgentMetric):
-                by_agent |= rows_of(metric, counted)
-            else:
-                by_metric[number] = rows_of(metric, together if metric.multi_agent else headline)
+                by_agent |= _checked_rows(metric, scored, scored_forecast)
+                continue
+            agents = together if metric.multi_agent else headline
+            if truth.valid[agents].any():
+                by_metric[number] = _checked_rows(metric, *only(agents))
         self.table.add(truth.scene_id, scored.track_ids, by_agent, by_metric)
 
     def column(self, name: str) -> np.ndarray:
@@ -110,8 +109,7 @@ class Scores:
 
     def totals(self, chosen: np.ndarray, names: list[str]) -> Totals:
         """Over the chosen agents."""
-        scene = self.column("scene").astype(int)[chosen]
-        return self._totals({name: (self.column(name)[chosen], scene) for name in names})
+        return self._totals(self._agent_rows(chosen, names))
 
     def headline(self) -> Totals:
         """Of the metrics that are means."""
@@ -152,9 +150,11 @@ class Scores:
         """Each column, and the scene of each of its rows."""
         if not isinstance(metric, AgentMetric):
             return self.table.metric_columns(self.metrics.index(metric))
-        chosen = self.column("headline") > 0
+        return self._agent_rows(self.column("headline") > 0, metric.names)
+
+    def _agent_rows(self, chosen: np.ndarray, names: Sequence[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         scene = self.column("scene").astype(int)[chosen]
-        return {name: (self.column(name)[chosen], scene) for name in metric.names}
+        return {name: (self.column(name)[chosen], scene) for name in names}
 
     def _totals(self, columns: dict[str, tuple[np.ndarray, np.ndarray]]) -> Totals:
         totals, scenes = {}, len(self.scene_ids)
@@ -166,7 +166,8 @@ class Scores:
         return totals
 
 
-def _checked(metric: Metric, rows: Columns, agents: int) -> Columns:
+def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> Columns:
+    rows, agents = metric.rows(truth, forecast), len(truth.track_ids)
     columns = {name: np.asarray(values, np.float64) for name, values in rows.items()}
     per_agent = isinstance(metric, AgentMetric)
     for name, values in columns.items():

@@ -54,7 +54,9 @@ class SceneScores:
         self.scores = evaluator.new_scores(self.spec, self.agents)
         store = scene_store(dataset)
         whole_map = any(metric.whole_map for metric in self.scores.metrics)
-        self._store = None if store is None else Store(store.folder, whole_map)
+        if store is not None and store.whole_map != whole_map:  # the metrics and the network differ in what they read
+            store = Store(store.folder, whole_map)
+        self._store = store
         self._focal_alone = False
 
     def add(self, batch: Batch, rows: Rows) -> None:
@@ -146,7 +148,7 @@ def sample_figures(net: Any, dataset: Any, device: torch.device) -> dict[str, An
     batch = dataset.collate_fn([dataset[index] for index in range(0, len(dataset), stride)])
     figures = {}
     for number, forecast in enumerate(split_scenes(Pipeline(net, device)(batch))):
-        if forecast.scene_id in store.positions and np.isfinite(forecast.xy).all() and np.isfinite(forecast.prob).all():
+        if forecast.scene_id in store.positions and forecast.is_finite:
             scene = crop(store.find(forecast.scene_id), *(batch.spec or store.spec).horizon)
             figures[f"scene_{number}"] = draw(scene, [("", forecast)], inches=5)
     return figures

@@ -15,6 +15,7 @@ from utils.muon import Muon
 from utils.settings import NotNegative, Probability, Settings
 
 Config = dict[str, Any]
+# A released name. `OptSettings` lists every key, and `--set` accepts them all.
 OPTIONAL_KEYS = ("weight_decay", "momentum", "grad_clip", "ema_decay", "per_step", "eta_min")
 
 

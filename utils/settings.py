@@ -29,11 +29,11 @@ class Settings:
         """Other keys are passed over here, since a subclass of the part may read them. `Loader` reports them."""
         if isinstance(cfg, cls):
             return cfg
-        given = vars(cfg) if isinstance(cfg, Settings) else cfg
+        assert isinstance(cfg, Mapping)
         values = {}
         for key, wanted in cls._types().items():
-            if key in given:
-                values[key] = _checked(f"{cls.section}.{key}", plain(given[key]), wanted)
+            if key in cfg:
+                values[key] = _checked(f"{cls.section}.{key}", plain(cfg[key]), wanted)
         return cls(**values)
 
     @classmethod

@@ -83,7 +83,7 @@ def _refuse_foreign_files(folder: Path, header: dict[str, Any]) -> None:
 
 def _write_shards(source: Source, folder: Path, workers: int, progress: bool, size: int) -> list[_Shard]:
     items = source.items
-    slices = {f"shard-{i // size:05d}.arrow": items[i : i + size] for i in range(0, len(items), size)}
+    slices = {f"shard-{number:05d}.arrow": part for number, part in enumerate(_in_parts(items, size))}
     inputs = {name: source.fingerprint(part) for name, part in slices.items()}
     done = _done_before(folder, _header(source))
     journal = _header(source) | {"shards": done}

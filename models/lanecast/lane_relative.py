@@ -46,13 +46,9 @@ def _probe(xy: Tensor, step_s: float) -> tuple[Tensor, Tensor]:
     """Positions and velocities at evenly spaced steps, the last at the path's end: each [targets, 2, points]."""
     steps, lag = xy.shape[2], steps_in(_VELOCITY_WINDOW_S, step_s)
     stride = steps // PROBES
-    first = steps - 1 - (PROBES - 1) * stride
-    if stride <= lag:  # a path of very few steps: each probe is taken by itself, and none before the first step
-        probes = [first + probe * stride for probe in range(PROBES)]
-        position = torch.stack([xy[:, :, step] for step in probes], 2)
-        earlier = torch.stack([xy[:, :, max(step - lag, 0)] for step in probes], 2)
-    else:
-        position, earlier = xy[:, :, first::stride], xy[:, :, first - lag :: stride]
+    probes = [steps - 1 - strides_left * stride for strides_left in reversed(range(PROBES))]
+    position = torch.stack([xy[:, :, step] for step in probes], 2)
+    earlier = torch.stack([xy[:, :, max(step - lag, 0)] for step in probes], 2)
     position, earlier = position.flatten(1, 2).mT, earlier.flatten(1, 2).mT
     return position, (position - earlier) / (lag * step_s)
 

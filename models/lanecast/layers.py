@@ -60,10 +60,8 @@ class Refiner(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             features = lane_relative_features(xy, views, self.step_s)
             distance = _distance_to_tokens(xy[:, :, -1], views["places"])
-            penalty = (distance[:, :, None] * self.focus.exp()[:, None]).flatten(
-                1, 2
-            )  # [targets, modes x heads, tokens]
-        return self.reader(x + self.probe(features), tokens, (bias - penalty).clamp_min(LOWEST_LOGIT))
+            penalty = distance[:, :, None] * self.focus.exp()[:, None]  # [targets, modes, heads, tokens]
+        return self.reader(x + self.probe(features), tokens, (bias - penalty.flatten(1, 2)).clamp_min(LOWEST_LOGIT))
 
 
 def _distance_to_tokens(ends: Tensor, places: Tensor) -> Tensor:

@@ -27,9 +27,8 @@ class SimplSettings(SharedKeys):
     update_edge: bool = True
     param_out: Literal["bezier", "monomial", "none"] = "bezier"
     param_order: Count | None = 5  # of the curve; `none` has no use for it
-    init_gain: float = (
-        1.0  # of the curve's last layer, which otherwise takes thousands of steps to reach tens of metres
-    )
+    # Scales the curve's last layer, which otherwise takes thousands of steps to reach tens of metres.
+    init_gain: float = 1.0
     chunk_pairs: Count = 1024  # on a CPU; 0 takes the whole batch at once, as a GPU does
     recompute: bool = False  # trade time for memory: compute the pairs again in the backward pass
 
