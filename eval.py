@@ -22,11 +22,13 @@ from evaluation.results import Evaluation
 from evaluation.split import Split
 from loader import Loader
 from loader.batches import Batches, scene_store, seed_everything, share_cores, spec_of
+from loader.config import SECTIONS
 from loader.forecasts import Models, load_network
 from training.validate import validate
 from utils.distributed import World, join
 from utils.errors import UserError, run_script
 from utils.files import new_folder, write_json
+from utils.stored_names import require_shipped
 
 
 def score_files(args: Namespace, world: World) -> None:
@@ -35,12 +37,18 @@ def score_files(args: Namespace, world: World) -> None:
     if not world.is_main:
         return
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
+    for name in store.spec.class_names if store and args.shipped_only else ():
+        require_shipped(name, args.features_dir)
     files = [PredictionFile(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec if store else AV2)
     split = Split(store, args.labels, args.agents, args.allow_partial, horizon)
     for file in files:
         split.match(file)
-    evaluator = Loader(args, "cpu").get_scoring() if args.adv_cfg_path or args.set else TrajPredictionEvaluator({})
+    evaluator = TrajPredictionEvaluator({})
+    if args.adv_cfg_path or args.set:
+        loader = Loader(args, "cpu")
+        loader.check_config(["eval"])
+        evaluator = loader.get_scoring()
     Evaluation(args, split, evaluator.miss_thres, evaluator).run(from_files(files, split))
 
 
@@ -50,6 +58,8 @@ def score_models(args: Namespace, world: World) -> None:
     loaders = [Loader(args, world.device, verbose=world.is_main) for _ in args.model_path or [None]]
     for loader, path in zip(loaders, args.model_path, strict=False):
         loader.set_resume(path)
+    for loader in loaders:
+        check_config(loader)
     dataset = dataset_for_all(args, loaders)
     batches, store, spec = Batches([dataset], args.seed), scene_store(dataset), spec_of(dataset)
     if store is None or spec is None:
@@ -72,6 +82,13 @@ def score_models(args: Namespace, world: World) -> None:
     standard = evaluator.new_scores(spec, "scored").metric_names
     added = {name: value for name, value in own_values.items() if name not in standard}
     evaluation.run(items, lambda: models.facts() | ({"evaluator": added} if added else {}))
+
+
+def check_config(loader: Loader) -> None:
+    """A checkpoint that was passed on without its loss or its evaluator can still be scored."""
+    config = loader.config
+    optional = [name for name in ("loss", "eval") if name in config.stored_classes or config.folder]
+    loader.check_config([name for name in SECTIONS if name not in optional or config.has_class(name)])
 
 
 def dataset_for_all(args: Namespace, loaders: list[Loader]) -> Any:

@@ -30,7 +30,8 @@ def export(net: Lanecast, example: Scene, path: Path) -> None:
     inputs = onnx_inputs(example)
     agents, pieces = torch.export.Dim("agents"), torch.export.Dim("pieces")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         program = torch.onnx.export(
             Portable(net).eval(),
             tuple(torch.from_numpy(values) for values in inputs.values()),
@@ -62,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"exporting needs more packages: pip install {' '.join(missing)}")
     if args.output.suffix.lower() != ".onnx":
         raise UserError(f"--output {args.output} must end in .onnx.")
-    predictor = Predictor.from_checkpoint(args.model_path, "cpu")
+    predictor = Predictor.from_checkpoint(args.model_path, "cpu", shipped_only=args.shipped_only)
     if not isinstance(predictor.net, Lanecast):
         raise UserError(f"{args.model_path} holds a {type(predictor.net).__name__}; only Lanecast can be exported.")
     uses_heading = predictor.net.settings.use_heading

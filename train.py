@@ -37,7 +37,7 @@ class Trainer:
         self.epochs = loader.setting("train_epoches")
         self.bars = world.is_main and not args.no_pbar
 
-        loader.check_config()
+        warnings = loader.check_config()
         seed_everything(args.seed)
         splits = ("train", "val") if args.train_on_val else ("train",)
         train_sets = {split: loader.get_split(split, training=True) for split in splits}
@@ -62,7 +62,7 @@ class Trainer:
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
         settings |= {"train_batch_size": batch_size, "processes": world.size, "threads": torch.get_num_threads()}
         data = {split: fingerprint(s) for split, s in (train_sets | {"validation": self.val_data.datasets[0]}).items()}
-        run.open(data, settings | {"device": world.device.type}, spec)
+        run.open(data, settings | {"device": world.device.type}, spec, warnings)
         self.monitor = Monitor(run.logger, world, SKIPS_IN_A_ROW[args.precision])
 
     def batch_size(self) -> int:

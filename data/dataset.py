@@ -72,8 +72,8 @@ class SceneDataset(Dataset[Sample]):
             self.spec = store.spec.cropped(obs_len or store.spec.obs_len, pred_len or store.spec.pred_len)
         except UserError as error:
             raise UserError(
-                f"{store.folder} holds {store.data_ver} features: {error} Use a config for {store.data_ver}, or run "
-                "preprocess.py on the other data set."
+                f"{store.folder} holds {store.data_ver} features: {error} Lower g_obs_len or g_pred_len, use a config "
+                f"for {store.data_ver}, or run preprocess.py on the other data set."
             ) from None
         if mode != "test" and not store.labelled:
             raise UserError(

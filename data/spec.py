@@ -66,6 +66,10 @@ class Spec:
     def steps(self) -> int:
         return self.obs_len + self.pred_len
 
+    @property
+    def class_names(self) -> list[str]:
+        return [name for name in (self.reader, *self.metrics, self.submission) if name is not None]
+
     def cropped(self, obs_len: int, pred_len: int) -> "Spec":
         """The same data set with a shorter history or horizon."""
         if obs_len > self.obs_len or pred_len > self.pred_len:

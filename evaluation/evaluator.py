@@ -10,8 +10,8 @@ from evaluation.from_batch import split_scenes, target_rows, truths_of
 from evaluation.metrics.base import MISS_M, Metric
 from evaluation.metrics.road import OffRoad
 from evaluation.scores import Scores
-from utils.resolve import resolve_role
 from utils.settings import NotNegative
+from utils.stored_names import resolve_role
 from utils.tensors import to_device
 
 

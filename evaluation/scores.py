@@ -12,7 +12,7 @@ from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Rules
 from evaluation.score_table import ScoreTable
 from evaluation.truth import MANOEUVRES, Truth, manoeuvre
 from utils.errors import UserError, some
-from utils.resolve import resolve_role
+from utils.stored_names import resolve_role
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
 # What stands beside the metrics in scenes.csv, metrics.json and a run's history.

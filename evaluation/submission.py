@@ -14,7 +14,7 @@ from evaluation.predictions import PredictionFile, Writer, write_parquet
 from evaluation.worlds import form_worlds
 from utils.errors import UserError, some
 from utils.files import atomic
-from utils.resolve import resolve_role
+from utils.stored_names import resolve_role
 
 _TIE_BREAK = 1e-10
 

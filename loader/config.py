@@ -1,24 +1,25 @@
 """A config as plain values: read from an `AdvCfg`, changed by `--set`, and stored in checkpoints."""
 
 import ast
-import inspect
 from collections.abc import Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from data.dataset import DatasetSettings
 from data.shared_keys import SharedKeys
 from evaluation.evaluator import EvalSettings
+from loader.roles import ROLES
 from utils.checkpoint import Checkpoint, plain
-from utils.errors import UserError, nearest
+from utils.errors import UserError, nearest, some
 from utils.moved import current_name
 from utils.optimizer import OptSettings
 from utils.resolve import ROOT, find_module, load_file, resolve_class
 from utils.settings import Settings, Size
+from utils.stored_names import resolve_stored
 
-CLASS_KEYS = {"dataset": "dataset", "net": "network", "loss": "loss_fn", "eval": "evaluator"}
+CLASS_KEYS = {section: role.key for section, role in ROLES.items()}
 SECTIONS = ("dataset", "net", "loss", "opt", "eval")
 _WORDS = {"true": True, "false": False, "null": None}
 # The records of the sections whose keys every config inherits from the base, whichever classes it names.
@@ -38,12 +39,16 @@ class Recipe(Settings):
     val_interval: Size | None = None
     data_aug: bool = False
 
+    def idle_keys(self) -> dict[str, str]:
+        return {"train_batch_size": "recipe.scenes_a_step takes its place"} if self.scenes_a_step else {}
+
 
 @dataclass(frozen=True)
 class Config:
     sections: dict[str, dict[str, Any]]
     recipe: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's config, where its classes are looked for first
+    stored_classes: frozenset[str] = frozenset()  # the sections whose class only a checkpoint has named
 
     @staticmethod
     def load(source: str | Path) -> "Config":
@@ -72,7 +77,12 @@ class Config:
     def of(checkpoint: Checkpoint, name: object) -> "Config":
         if "config" not in checkpoint:
             raise UserError(f"{name} carries no config, as SIMPL's checkpoints do not. Name it with --adv_cfg_path.")
-        return Config(checkpoint["config"], checkpoint["recipe"], checkpoint["config_folder"])
+        sections = checkpoint["config"]
+        lacking = [section for section in SECTIONS if section not in sections]
+        lacking += [f"{section}.{key}" for section, key in CLASS_KEYS.items() if key not in sections.get(section, {})]
+        if lacking:
+            raise UserError(f"the config in {name} lacks {some(lacking)}. Name a whole one with --adv_cfg_path.")
+        return Config(sections, checkpoint.get("recipe", {}), checkpoint.get("config_folder"), frozenset(CLASS_KEYS))
 
     def stored(self) -> dict[str, Any]:
         return plain({"config": self.sections, "recipe": self.recipe, "config_folder": self.folder})
@@ -80,8 +90,29 @@ class Config:
     def __getitem__(self, section: str) -> dict[str, Any]:
         return deepcopy(self.sections[section])
 
-    def named_class(self, section: str) -> type:
-        return resolve_class(self.sections[section][CLASS_KEYS[section]], self.folder)
+    def class_names(self) -> list[Any]:
+        """Every "module:Class" in it."""
+        extra_metrics = EvalSettings.read(self.sections["eval"]).extra_metrics
+        return [*(self.sections[section][key] for section, key in CLASS_KEYS.items()), *extra_metrics]
+
+    def named_class(self, section: str, check_role: bool = False) -> type:
+        """A class that only a checkpoint has named always has its role checked."""
+        role, is_stored = ROLES[section], section in self.stored_classes
+        reference = self.sections[section][role.key]
+        try:
+            found = (resolve_stored if is_stored else resolve_class)(reference, self.folder)
+            if is_stored or check_role:
+                role.require(found)
+        except UserError as error:
+            raise UserError(f"{section}.{role.key} is {reference!r}: {error}") from error
+        return found
+
+    def has_class(self, section: str) -> bool:
+        try:
+            self.named_class(section)
+        except UserError:
+            return False
+        return True
 
     def settings_type(self, section: str) -> type[Settings] | None:
         """The record that a section's class reads it into, if it has one."""
@@ -92,31 +123,10 @@ class Config:
         record = _COMMON.get(section) or self.settings_type(section)
         return {"g_step_s": SharedKeys.g_step_s} | (record.defaults() if record else {})
 
-    def check(self, section: str) -> list[str]:
-        """Refuse a value of the wrong type or range. Returns a warning for each key that nothing reads.
-
-        Such a key is no error, since configs that carry one have always run. A user's subclass may read any key, and
-        give one of ours another meaning, so its values are left to its constructor.
-        """
-        record, values = self.settings_type(section), self.sections[section]
-        if record is None:
-            return []
-        known = [CLASS_KEYS.get(section, "")]
-        if section != "opt":
-            build = self.named_class(section)
-            known += inspect.signature(build).parameters if section == "dataset" else []
-            if "settings_type" not in vars(build):
-                return _keys_not_passed(values, known) if section == "dataset" else []
-        record.read(values)
-        return _unread_keys(record, values, known)
-
-    def check_recipe(self) -> list[str]:
-        Recipe.read(self.recipe)
-        return _unread_keys(Recipe, self.recipe, [])
-
     def overridden(self, settings: Iterable[str]) -> "Config":
         """Apply `section.key=value`. A key that starts with `g_` changes in every section."""
-        sections = deepcopy(self.sections)
+        config = replace(self, sections=deepcopy(self.sections))
+        sections = config.sections
         for setting in settings:
             name, equals, text = setting.partition("=")
             if not equals:
@@ -124,14 +134,16 @@ class Config:
             section, _, key = name.partition(".")
             values = sections.get(section, {})
             if section in sections and key not in values:
-                values = replace(self, sections=sections).defaults(section)
+                values = config.defaults(section)
             if key not in values:
                 known = [f"{section}.{key}" for section in sections for key in sections[section]]
                 raise UserError(f"--set {name}: the config has no such key. {nearest(name, known)}")
             value = _parse(name, text, values[key])
             for changed in sections if key.startswith("g_") else [section]:
                 sections[changed][key] = value
-        return replace(self, sections=sections)
+            if key == CLASS_KEYS.get(section):
+                config = replace(config, stored_classes=config.stored_classes - {section})
+        return config
 
     def differences(self, saved: "Config") -> list[str]:
         """A key that one of the two leaves at its default is no difference, and nor is a class's older name."""
@@ -149,24 +161,10 @@ class Config:
         return [f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in changed]
 
 
-def _unread_keys(record: type[Settings], values: dict[str, Any], also_known: list[str]) -> list[str]:
-    known = [field.name for field in fields(record)] + also_known
-    unread = [str(key) for key in values if key not in known and not str(key).startswith("g_")]
-    return [f"nothing reads the key {record.section}.{key}. {nearest(key, filter(None, known))}" for key in unread]
-
-
-def _keys_not_passed(values: dict[str, Any], parameters: list[str]) -> list[str]:
-    """A subclass of our data set gets only the keys that its own constructor names."""
-    defaults = DatasetSettings.defaults()
-    changed = [key for key in defaults if plain(values.get(key, defaults[key])) != defaults[key]]
-    lost = [key for key in changed if key not in (*parameters, "whole_map")]  # the loader itself sees to the map
-    return [f"dataset.{key} does not reach {values['dataset']}, whose constructor does not name it." for key in lost]
-
-
 def _parse(name: str, text: str, old: Any) -> Any:
     try:
         value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, TypeError, SyntaxError):
         value = None if text == "none" and not isinstance(old, str) else _WORDS.get(text, text)
     if isinstance(old, int | float) and not isinstance(value, int | float | None):
         raise UserError(f"--set {name}={text}: give {'true or false' if isinstance(old, bool) else 'a number'}.")

@@ -2,6 +2,8 @@
 
 import inspect
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,25 @@ from torch.nn.parallel import DistributedDataParallel
 from data.dataset import SceneDataset
 from data.scene_list import SceneList
 from data.shared_keys import SharedKeys
-from data.spec import Spec, find_spec
+from data.spec import SPECS, Spec, find_spec
 from data.store import Store
 from evaluation.evaluator import TrajPredictionEvaluator
 from loader.config import SECTIONS, Config
+from loader.config_check import check_recipe, check_sections
 from models.base import Forecaster
 from utils.checkpoint import Checkpoint, check_weights, load_checkpoint
 from utils.errors import UserError, nearest
 from utils.flags import RECIPE_DEFAULTS, SPLITS
 from utils.optimizer import Optimizer
+from utils.stored_names import require_shipped
 from utils.sync_norm import synchronise_batch_norm
 
 
 class Loader:
     """`args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; `set` and `train_epoches` are optional.
 
-    Without an `adv_cfg_path`, the config is that of the checkpoint given to `set_resume`.
+    Without an `adv_cfg_path`, the config is that of the checkpoint given to `set_resume`. With `args.shipped_only`,
+    a checkpoint or a store may name none but Lanecast's own classes.
     """
 
     def __init__(
@@ -51,6 +56,9 @@ class Loader:
             config = Config.load(self.args.adv_cfg_path)
         elif self.checkpoint is not None:
             config = Config.of(self.checkpoint, self.checkpoint_path)
+            if self._shipped_only:
+                config = replace(config, folder=None)
+                self._vet(config.class_names(), self.checkpoint_path)
         else:
             raise UserError("name a config with --adv_cfg_path, such as config.lanecast_av1_cfg, or give --model_path.")
         return config.overridden(getattr(self.args, "set", None) or ())
@@ -62,9 +70,18 @@ class Loader:
         trained_on = find_spec(stored) if stored else None
         cfg, name = self.config["net"], self.config["eval"].get("data_ver")
         if trained_on is not None:  # it settles what a config of the user's own leaves out
+            self._vet(trained_on.class_names, self.checkpoint_path)
             cfg.setdefault("g_step_s", trained_on.step_s)
             name = name or trained_on.name
         return SharedKeys.read(cfg).spec(str(name or "a data set with no name"), trained_on)
+
+    @property
+    def _shipped_only(self) -> bool:
+        return getattr(self.args, "shipped_only", False)
+
+    def _vet(self, class_names: list[Any], named_by: object) -> None:
+        for name in class_names if self._shipped_only else ():
+            require_shipped(name, named_by)
 
     @property
     def reads_whole_map(self) -> bool:
@@ -72,16 +89,38 @@ class Loader:
         network = self.config.named_class("net")
         return bool(self.config["dataset"].get("whole_map") or getattr(network, "whole_map", False))
 
-    def check_config(self) -> None:
-        """Every section at once, so that a wrong value stops a run before it starts."""
-        warnings = [warning for section in SECTIONS for warning in self.config.check(section)]
-        for warning in warnings + self.config.check_recipe():
+    def check_config(self, sections: Sequence[str] = SECTIONS) -> list[str]:
+        """Refuse a wrong value before a run starts. Prints a warning for each idle key, and returns those."""
+        warnings = check_sections(self.config, sections) + check_recipe(self.config)
+        for name in RECIPE_DEFAULTS:
+            self.setting(name)
+        self._check_data_ver()
+        for warning in warnings:
             self.print(f"warning: {warning}")
+        return warnings
+
+    def _check_data_ver(self) -> None:
+        """A shipped config is for a shipped data set, or for the one of its checkpoint or its features."""
+        name = self.config["eval"].get("data_ver")
+        if self.config.folder is not None or not isinstance(name, str) or name in SPECS:
+            return
+        known = set(SPECS)
+        if stored := (self.checkpoint or {}).get("spec"):
+            known.add(find_spec(stored).name)
+        if features_dir := getattr(self.args, "features_dir", None):
+            known.add(Store(Path(features_dir, self.args.mode)).data_ver)
+        if name not in known:
+            raise UserError(
+                f"eval.data_ver is {name!r}, which is not the data set of the features. {nearest(name, known)}"
+            )
 
     def setting(self, name: str) -> Any:
         """A flag's value; else the recipe's; else the default."""
         given = getattr(self.args, name, None)
-        return (RECIPE_DEFAULTS | self.config.recipe)[name] if given is None else given
+        value = (RECIPE_DEFAULTS | self.config.recipe)[name] if given is None else given
+        if value is None and name != "data_aug":
+            raise UserError(f"recipe.{name} is None. Give a number there, or --{name}.")
+        return value
 
     def set_resume(self, path: str | Path) -> None:
         self.checkpoint, self.checkpoint_path = load_checkpoint(path), path
@@ -93,7 +132,7 @@ class Loader:
             print(info, flush=True)
 
     def network_name(self) -> str:
-        return self.config["net"]["network"].rpartition(":")[2]
+        return str(self.config["net"]["network"]).rpartition(":")[2]
 
     def load(self) -> tuple[Any, Any, Any, Optimizer, Any]:
         dataset, model = self.get_dataset(), self.get_model()
@@ -122,6 +161,7 @@ class Loader:
         dataset = self._build_dataset(self.config.named_class("dataset"), folder, split, training, options)
         store = getattr(dataset, "store", None)
         if isinstance(store, Store):
+            self._vet(store.spec.class_names, store.folder)
             self._require_fit(store)
             if self.reads_whole_map:
                 store.read_whole_map()
@@ -199,10 +239,7 @@ class Loader:
 
     def evaluator_type(self) -> type | None:
         """None if it cannot be found. A checkpoint that was passed on without its evaluator can still be scored."""
-        try:
-            return self.config.named_class("eval")
-        except UserError:
-            return None
+        return self.config.named_class("eval") if self.config.has_class("eval") else None
 
     def _our_eval_cfg(self) -> dict[str, Any]:
         return self.config["eval"] | {"config_folder": self.config.folder}

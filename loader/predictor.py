@@ -38,16 +38,24 @@ class Predictor:
         self.net, self.horizon = net.eval(), horizon
         self.spec: Spec | None = loader.spec if loader else None
         self._whole_map = loader.reads_whole_map if loader else getattr(net, "whole_map", False)
-        has_own_dataset = loader is not None and current_name(loader.config["dataset"]["dataset"]) != _OUR_DATASET
+        has_own_dataset = loader is not None and current_name(str(loader.config["dataset"]["dataset"])) != _OUR_DATASET
         self._loader = loader if has_own_dataset else None
         self._pipeline = Pipeline(net, torch.device(device))
 
     @classmethod
     def from_checkpoint(
-        cls, path: str | Path, device: torch.device | str | None = None, adv_cfg_path: str | None = None
+        cls,
+        path: str | Path,
+        device: torch.device | str | None = None,
+        adv_cfg_path: str | None = None,
+        shipped_only: bool = False,
     ) -> "Predictor":
-        """A checkpoint in SIMPL's format needs `adv_cfg_path`. The default device is CUDA where there is one."""
-        loader = Loader(Namespace(adv_cfg_path=adv_cfg_path), device or choose_device(None), verbose=False)
+        """A checkpoint in SIMPL's format needs `adv_cfg_path`. The default device is CUDA where there is one.
+
+        `shipped_only` refuses a checkpoint that names any class but Lanecast's. Use it for a downloaded file.
+        """
+        args = Namespace(adv_cfg_path=adv_cfg_path, shipped_only=shipped_only)
+        loader = Loader(args, device or choose_device(None), verbose=False)
         loader.set_resume(path)
         return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)
 

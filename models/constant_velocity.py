@@ -19,6 +19,11 @@ class ConstantVelocitySettings(Settings):
     window: Count = 5  # in steps; 1 repeats the last step
 
 
+@dataclass(frozen=True)
+class DistanceLossSettings(Settings):
+    section = "loss"  # it has no keys
+
+
 class ConstantVelocity(Forecaster):
     """Every mode keeps the mean velocity of the last `window` steps."""
 
@@ -52,6 +57,8 @@ class ConstantVelocity(Forecaster):
 
 class DistanceLoss(MeanLoss):
     """The first mode's mean distance from the truth."""
+
+    settings_type = DistanceLossSettings
 
     def terms(self, out: Tensors, data: Batch) -> Terms:
         truth, valid = local_truth(out, data)

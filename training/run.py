@@ -7,6 +7,7 @@ import subprocess
 import sys
 import uuid
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -47,6 +48,7 @@ class Run:
         self.logger = Logger(None)
         self._lock: Any = None
         self._facts: dict[str, Any] = {}
+        self._warnings: list[str] = []
 
     def _find_start(self) -> tuple[Any, bool, Any, Checkpoint | None]:
         args, restarted = self.args, self.world.recall("run")
@@ -70,14 +72,19 @@ class Run:
                 raise UserError(f"{folder} has lost its last.tar. Resume with --model_path {held}.")
         return folder, bool(args.resume and checkpoint), args.model_path, checkpoint
 
-    def open(self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None) -> None:
-        """Compare this run with the one that it resumes, then claim the folder."""
+    def open(
+        self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None, warnings: Sequence[str] = ()
+    ) -> None:
+        """Compare this run with the one that it resumes, then claim the folder. The config's `warnings` are recorded."""
+        self._warnings = list(warnings)
         self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
         if spec is not None:
             self._facts["spec"] = spec.stored()
         notes = self._compare(data, settings) if "format" in self.saved else []
         self.folder = self.world.on_main(self._claim)
         self.logger.print(f"run folder: {self.folder}")
+        for warning in warnings:
+            self.logger.print(f"warning: {warning}", show=False)
         if self.resumed:
             self.logger.print(f"resuming {self.loader.checkpoint_path} at {self.progress}")
         for note in notes:
@@ -108,7 +115,7 @@ class Run:
             self.history = [row | {"best": False} for row in self.history]
         versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")}
         origin = {"command": sys.argv, "versions": versions | {"python": platform.python_version()}}
-        write_json(folder / "config.json", self._facts | origin | {"commit": _commit()})
+        write_json(folder / "config.json", self._facts | origin | {"commit": _commit(), "warnings": self._warnings})
         self._write_history(folder)
         self.logger = Logger(folder, self.progress.step)
         return folder

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,21 @@ Checkpoint = dict[str, Any]
 _SCALAR = np.float64(0).__reduce__()[0]
 _NUMPY_NUMBERS: list[Any] = [(_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
 _NUMPY_NUMBERS += [np.dtype, *(type(np.dtype(name)) for name in ("float32", "float64", "int64"))]
+
+
+class _Header(msgspec.Struct):
+    """The types of those values in a checkpoint that steer the program."""
+
+    version: int
+    config: dict[str, dict[Any, Any]] = {}
+    recipe: dict[Any, Any] = {}
+    config_folder: str | None = None
+    spec: str | dict[str, Any] | None = None
+    run_id: str = ""
+    step: int = 0
+    history: list[dict[str, Any]] = []
+    data: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
 
 
 def plain(value: Any) -> Any:
@@ -54,7 +70,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():
                     raise ValueError("a checksum fails")
-        with torch.serialization.safe_globals(_NUMPY_NUMBERS), warnings.catch_warnings(action="ignore"):
+        with torch.serialization.safe_globals(_NUMPY_NUMBERS), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             content = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:
         raise
@@ -68,13 +85,23 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     weights = content.get("state_dict") if isinstance(content, dict) else None
     if not isinstance(weights, dict) or content.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not a Lanecast or SIMPL checkpoint: it has no state_dict of theirs.")
-    if "format" in content and content["version"] > VERSION:
-        raise UserError(f"{path} has format {content['version']}, and this release reads {VERSION}. Upgrade it.")
-    if "format" not in content:
+    if "format" in content:
+        _check_header(content, path)
+    else:
         content = {key: content[key] for key in ("epoch", "opt_state") if key in content}
     if all(str(key).startswith("module.") for key in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     return content | {"state_dict": {str(key).replace("_orig_mod.", ""): value for key, value in weights.items()}}
+
+
+def _check_header(content: Checkpoint, path: str | Path) -> None:
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise UserError(f"{path} has format {version}, and this release reads {VERSION}. Upgrade it.")
+    try:
+        msgspec.convert(content, _Header)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is damaged, or was edited: {error}. Use another copy of it.") from error
 
 
 def check_weights(model: nn.Module, weights: Mapping[str, Any], name: object) -> None:

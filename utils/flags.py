@@ -14,6 +14,7 @@ RECIPE_DEFAULTS = {
     "val_interval": 1,
     "data_aug": False,
 }
+_SHIPPED_ONLY = "for downloaded files: refuse one that names any class but Lanecast's"
 
 
 def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
@@ -42,6 +43,7 @@ def _add_experiment(parser: argparse.ArgumentParser, modes: tuple[str, ...]) -> 
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as in net.d_embed=64")
     add("--mode", choices=modes, default=modes[0], help="default: %(default)s")
     add("--seed", type=_at_least(0), default=42, help="default: %(default)s")
+    add("--shipped_only", action="store_true", help=_SHIPPED_ONLY)
 
 
 def _add_machine(parser: argparse.ArgumentParser) -> Callable[..., Any]:
@@ -163,6 +165,7 @@ def export_flags() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("files").add_argument
     add("--model_path", required=True, metavar="CKPT")
+    add("--shipped_only", action="store_true", help=_SHIPPED_ONLY)
     add("--output", type=Path, required=True, metavar="FILE")
     return parser
 

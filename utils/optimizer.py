@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from utils.errors import UserError, nearest
 from utils.muon import Muon
-from utils.settings import NotNegative, Probability, Settings
+from utils.settings import NotNegative, Probability, Settings, Threshold
 
 Config = dict[str, Any]
 # A released name. `OptSettings` lists every key, and `--set` accepts them all.
@@ -29,7 +29,7 @@ class OptSettings(Settings):
     init_lr: NotNegative | None = 1e-3
     weight_decay: NotNegative | None = 0.0
     momentum: Probability | None = 0.9  # of sgd
-    grad_clip: NotNegative | None = None  # the largest norm of the gradient
+    grad_clip: Threshold | None = None  # the largest norm of the gradient
     ema_decay: Probability | None = None  # keep a moving average of the weights
     lr_scale_func: str | None = "none"
     scheduler: str | None = "none"
@@ -39,8 +39,37 @@ class OptSettings(Settings):
     eta_min: NotNegative | None = 0.0
     step_size: NotNegative | None = 10
     gamma: NotNegative | None = 0.1
-    milestones: tuple[float, ...] | None = ()
+    milestones: tuple[NotNegative, ...] | None = ()
     values: tuple[NotNegative, ...] | None = ()
+
+    def __post_init__(self) -> None:
+        for key, table in (("opt", _OPTIMISERS), ("scheduler", SCHEDULES), ("lr_scale_func", _SCALES)):
+            name = getattr(self, key)
+            if name and name not in table:
+                raise UserError(f"opt.{key} is {name!r}. {nearest(name, table)}")
+        for key in _SCHEDULE_KEYS.get(self.scheduler or "none", ()):
+            if getattr(self, key) is None and key not in ("T_max", "per_step"):
+                raise UserError(f"opt.{key} is None, and the {self.scheduler} schedule needs it.")
+        if self.opt == "sgd" and self.momentum is None:
+            raise UserError("opt.momentum is None. For sgd without momentum, give 0.")
+        if self.scheduler == "step" and not self.step_size:
+            raise UserError(f"opt.step_size is {self.step_size}. Give a number of epochs above 0.")
+        if self.scheduler == "polyline":
+            self._check_polyline()
+
+    def _check_polyline(self) -> None:
+        milestones, values = list(self.milestones or ()), list(self.values or ())
+        if not milestones or len(milestones) != len(values):
+            raise UserError(f"opt.milestones is {milestones}, and opt.values is {values}. Give one rate a milestone.")
+        if milestones != sorted(milestones):
+            raise UserError(f"opt.milestones is {milestones}. Give them in rising order.")
+
+    def idle_keys(self) -> dict[str, str]:
+        idle = {} if self.opt == "sgd" else {"momentum": f"opt.opt is {self.opt!r}"}
+        if keys_read := _SCHEDULE_KEYS.get(self.scheduler or "none"):
+            others = [key for keys in _SCHEDULE_KEYS.values() for key in keys if key not in keys_read]
+            idle |= dict.fromkeys(others, f"opt.scheduler is {self.scheduler!r}")
+        return idle
 
 
 def _cosine(cfg: Config, epoch: float, start: float = 0.0) -> float:
@@ -64,6 +93,13 @@ SCHEDULES: dict[str, Callable[[Config, float], float]] = {
     "step": lambda cfg, epoch: cfg["init_lr"] * cfg["gamma"] ** (epoch // cfg["step_size"]),
     "polyline": lambda cfg, epoch: np.interp(epoch, cfg["milestones"], cfg["values"]),
 }
+_SCHEDULE_KEYS = {  # those that each schedule reads
+    "none": ("init_lr",),
+    "cosine": ("init_lr", "T_max", "eta_min", "per_step"),
+    "cosine_warmup": ("init_lr", "T_max", "eta_min", "T_warmup", "per_step"),
+    "step": ("init_lr", "step_size", "gamma", "per_step"),
+    "polyline": ("milestones", "values", "per_step"),
+}
 _OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
     "adam": torch.optim.Adam,
@@ -73,25 +109,18 @@ _OPTIMISERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 _SCALES = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 
 
-def _choose(cfg: Config, key: str, table: dict[str, Any], default: str) -> Any:
-    name = cfg.get(key) or default
-    if name not in table:
-        raise UserError(f"opt.{key} is {name!r}. {nearest(str(name), table)}")
-    return table[name]
-
-
 class Optimizer:
     """`world_size` scales every learning rate, by the rule in `lr_scale_func`."""
 
     def __init__(self, model: nn.Module, opt_cfg: Config, world_size: int = 1) -> None:
-        OptSettings.read(opt_cfg)  # which refuses a wrong type or range; a schedule takes the dict itself
+        settings = OptSettings.read(opt_cfg)  # which refuses a wrong type or range; a schedule takes the dict itself
         self.cfg = opt_cfg
         self.epoch = 0
         self.grad_norm = torch.zeros(())  # of the last step, before clipping; not finite if the step was skipped
-        self._schedule = _choose(opt_cfg, "scheduler", SCHEDULES, "none")
-        self._scale = world_size ** _choose(opt_cfg, "lr_scale_func", _SCALES, "none")
+        self._schedule = SCHEDULES[settings.scheduler or "none"]
+        self._scale = world_size ** _SCALES[settings.lr_scale_func or "none"]
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        build = _choose(opt_cfg, "opt", _OPTIMISERS, "adam")
+        build = _OPTIMISERS[settings.opt or "adam"]
         options = {"lr": 1.0, "weight_decay": opt_cfg.get("weight_decay") or 0.0, "fused": True}
         if build is torch.optim.SGD:
             options["momentum"] = opt_cfg.get("momentum", 0.9)

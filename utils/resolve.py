@@ -2,18 +2,23 @@
 
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import zlib
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import NamedTuple
 
 from utils.errors import UserError, nearest
 from utils.moved import PREFIX
 
 ROOT = Path(__file__).resolve().parents[1]
-Base = TypeVar("Base")
+
+
+class UsersFile(NamedTuple):
+    base: Path  # the folder that its module's name starts from
+    path: Path
 
 
 def load_file(path: Path) -> ModuleType:
@@ -29,19 +34,16 @@ def load_file(path: Path) -> ModuleType:
 
 def find_module(name: str, wanted: str, folder: str | None = None) -> ModuleType:
     """The module that offers `wanted`: in the config's `folder`, the working directory, Lanecast, or anywhere."""
-    if not all(part.isidentifier() for part in name.split(".")):
+    if not _is_module_name(name):
         raise UserError(f"{name!r} is neither a module's name nor a .py file that exists.")
-    for base in (Path(place).resolve() for place in (folder, Path.cwd()) if place):
-        stem = base.joinpath(*name.split("."))
-        for path in (stem.with_suffix(".py"), stem / "__init__.py"):
-            if _is_users(path, base) and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
-                return _import_from(base, name, path)
+    if users_file := find_users_file(name, wanted, folder):
+        return _import_from(users_file.base, name, users_file.path)
     inner = name.removeprefix("lanecast.")
-    ours = (ROOT / inner.split(".")[0] / "__init__.py").is_file()
+    full_name = PREFIX + inner if is_our_module(name) else name
     try:
-        return importlib.import_module(PREFIX + inner if ours else name)
+        return importlib.import_module(full_name)
     except ModuleNotFoundError as error:
-        if not (PREFIX + inner if ours else name).startswith(error.name or "?"):
+        if not full_name.startswith(error.name or "?"):
             raise UserError(f"{name} imports {error.name}, which is not installed.") from error
         shipped = (f"{file.parent.name}.{file.stem}" for file in ROOT.glob("config/*_cfg.py"))
         hint = (
@@ -50,11 +52,32 @@ def find_module(name: str, wanted: str, folder: str | None = None) -> ModuleType
         raise UserError(f"no module {name}. {hint}") from error
 
 
-def resolve_class(reference: object, folder: str | None = None) -> type:
-    """The class that "module:Class" names."""
-    module_name, _, name = str(reference).partition(":")
-    if not name.isidentifier():
+def find_users_file(name: str, wanted: str, folder: str | None = None) -> UsersFile | None:
+    """The module's file in the config's `folder` or the working directory, if it may offer `wanted`. Nothing runs."""
+    for base in (Path(place).resolve() for place in (folder, Path.cwd()) if place):
+        stem = base.joinpath(*name.split("."))
+        for path in (stem.with_suffix(".py"), stem / "__init__.py"):
+            if _is_users(path, base) and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
+                return UsersFile(base, path)
+    return None
+
+
+def is_our_module(name: str) -> bool:
+    package = name.removeprefix("lanecast.").partition(".")[0]
+    return (ROOT / package / "__init__.py").is_file()
+
+
+def split_reference(reference: object) -> tuple[str, str]:
+    """The two parts of "module:Class"."""
+    module_name, _, class_name = str(reference).partition(":")
+    if not (_is_module_name(module_name) and class_name.isidentifier()):
         raise UserError(f"the config names a class as {reference!r}; write it as 'module:Class'.")
+    return module_name, class_name
+
+
+def resolve_class(reference: object, folder: str | None = None) -> type:
+    """The class that "module:Class" names, in any module. For a name from a stored file, see `stored_names.py`."""
+    module_name, name = split_reference(reference)
     module = find_module(module_name, name, folder)
     found = getattr(module, name, None)
     if not isinstance(found, type):
@@ -63,17 +86,13 @@ def resolve_class(reference: object, folder: str | None = None) -> type:
     return found
 
 
-def resolve_role(reference: object, role: type[Base], folder: str | None = None) -> type[Base]:
-    """The class that "module:Class" names, which must derive from `role`."""
-    found = resolve_class(reference, folder)
-    if not issubclass(found, role):
-        raise UserError(f"{reference} must derive from {role.__module__}:{role.__name__}.")
-    return found
+def _is_module_name(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
 
 
 def _is_users(path: Path, base: Path) -> bool:
     """An installed Lanecast may be run inside a clone. The clone's unchanged files are then not the user's own."""
-    if base == ROOT or not path.is_file():
+    if base == ROOT or not os.path.isfile(path):
         return False
     ours = ROOT / path.relative_to(base)
     return not ours.is_file() or ours.read_bytes().replace(f"from {PREFIX}".encode(), b"from ") != path.read_bytes()

@@ -10,10 +10,13 @@ import msgspec
 from utils.checkpoint import plain
 from utils.errors import UserError, nearest
 
+_LARGEST = 1e38  # about the most that float32 holds
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Size = Annotated[int, msgspec.Meta(ge=1)]
-NotNegative = Annotated[float, msgspec.Meta(ge=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+Number = Annotated[float, msgspec.Meta(ge=-_LARGEST, le=_LARGEST)]
+NotNegative = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=_LARGEST)]
+Threshold = Annotated[float, msgspec.Meta(ge=0)]  # it may be infinite
 Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
@@ -25,7 +28,7 @@ class Settings:
     section: ClassVar[str] = "config"  # as `--set` names it
 
     @classmethod
-    def read(cls: type[SomeSettings], cfg: "Mapping[str, Any] | Settings") -> SomeSettings:
+    def read(cls: type[SomeSettings], cfg: "Mapping[str, Any] | Settings", section: str = "") -> SomeSettings:
         """Other keys are passed over here, since a subclass of the part may read them. `Loader` reports them."""
         if isinstance(cfg, cls):
             return cfg
@@ -33,8 +36,12 @@ class Settings:
         values = {}
         for key, wanted in cls._types().items():
             if key in cfg:
-                values[key] = _checked(f"{cls.section}.{key}", plain(cfg[key]), wanted)
+                values[key] = _checked(f"{section or cls.section}.{key}", plain(cfg[key]), wanted)
         return cls(**values)
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that the other values leave without effect, each with the reason."""
+        return {}
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:

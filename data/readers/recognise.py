@@ -8,7 +8,8 @@ from data.readers.folders import require_folder, walk
 from data.readers.source import Download
 from data.spec import AV1, SPECS, Spec
 from utils.errors import UserError, nearest
-from utils.resolve import find_module, load_file, resolve_role
+from utils.resolve import find_module, load_file
+from utils.stored_names import resolve_role
 
 _FILES_LOOKED_AT = 1000
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from data.shared_keys import SharedKeys
 from utils.errors import UserError
-from utils.settings import Count, NotNegative, Positive, Probability, Settings, Size
+from utils.settings import Count, NotNegative, Number, Positive, Probability, Settings, Size
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class LanecastSettings(SharedKeys):
     dropout: Probability = 0.0
     # Test-time augmentation: the focal agent is also predicted with the scene scaled by each of these pairs, along
     # and across its heading. A negative second factor mirrors the scene.
-    lenses: tuple[tuple[float, float], ...] = ((1, -1),)
+    lenses: tuple[tuple[Number, Number], ...] = ((1, -1),)
     temperature: Positive = 1.0  # softens the probabilities that it reports; the loss does not see it
 
     def __post_init__(self) -> None:

@@ -9,9 +9,10 @@ from torch.nn import functional as F
 
 from data.batch import Batch, from_host
 from data.vocabulary import Flag, Kind
+from models.simpl.settings import AV1_AGENT_CHANNELS, STEPS_LEFT_OUT
+from utils.errors import UserError
 from utils.geometry import direction, frame_of, length, unit
 
-AV1_AGENT_CHANNELS = 3
 _LANE_FLAGS = {  # by the number of lane channels
     10: [*range(Flag.TURN_LEFT, Flag.VEHICLE_LANE), Flag.LEFT_NEIGHBOUR, Flag.RIGHT_NEIGHBOUR],
     16: [*range(Flag.INTERSECTION, len(Flag))],
@@ -57,7 +58,8 @@ def _agents(data: Batch, scene: Tensor, agent: Tensor, measured: bool) -> tuple[
     filled = scene[:, None], agent[:, None], torch.where(seen, steps, first).cummax(1).values
     xy = observed.xy[filled]
     if measured:
-        assert observed.heading is not None and observed.velocity is not None
+        if observed.heading is None or observed.velocity is None:
+            raise UserError("net.in_actor=14 needs measured headings and velocities, and these scenes have none.")
         headings = direction(observed.heading[filled])
         heading = headings[:, -1]
     else:
@@ -70,7 +72,7 @@ def _agents(data: Batch, scene: Tensor, agent: Tensor, measured: bool) -> tuple[
     assert observed.velocity is not None
     kind = (data.kind[scene, agent, None] == torch.arange(len(Kind), device=seen.device))[:, None] & seen[..., None]
     channels = [displacement, headings @ frame, observed.velocity[scene, agent] @ frame, kind, seen[..., None]]
-    return torch.cat(channels, -1)[:, 2:], pose
+    return torch.cat(channels, -1)[:, STEPS_LEFT_OUT:], pose
 
 
 def _travel_heading(data: Batch, travel: Tensor, scene: Tensor, agent: Tensor) -> Tensor:
