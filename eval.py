@@ -25,6 +25,7 @@ from loader.batches import Batches, scene_store, seed_everything, share_cores, s
 from loader.config import SECTIONS
 from loader.forecasts import Models, load_network
 from training.validate import validate
+from utils.devices import describe_device
 from utils.distributed import World, join
 from utils.errors import UserError, run_script
 from utils.files import new_folder, write_json
@@ -53,6 +54,8 @@ def score_files(args: Namespace, world: World) -> None:
 
 
 def score_models(args: Namespace, world: World) -> None:
+    if world.is_main:
+        print(describe_device(world.device, args.device, args.use_cuda))
     workers = share_cores(world, args.workers)
     seed_everything(args.seed)
     loaders = [Loader(args, world.device, verbose=world.is_main) for _ in args.model_path or [None]]
@@ -69,7 +72,7 @@ def score_models(args: Namespace, world: World) -> None:
         raise UserError("--attack needs the scenes' futures. Use --mode val.")
     models = Models(args, world, loaders)
     labels = args.labels if world.is_main else None
-    split = Split(Store(store.folder), labels, args.agents, args.allow_partial, spec.horizon)
+    split = Split(store.view(whole_map=False), labels, args.agents, args.allow_partial, spec.horizon)
     evaluator = loaders[0].get_scoring()
     own_values = {}
     if store.labelled:
@@ -151,6 +154,11 @@ def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batc
 
 def main(argv: list[str] | None = None) -> None:
     args = eval_flags().parse_args(argv)
+    if args.compile and len(args.device_ids) > 1:
+        raise UserError(
+            "--compile does not work with several --device_ids: each copy would run the first GPU's network. "
+            "Leave out --device_ids, and start one process a GPU with python -m torch.distributed.run."
+        )
     with join(f"cuda:{args.device_ids[0]}" if args.device_ids else args.device) as world:
         (score_files if args.predictions else score_models)(args, world)
 

@@ -13,16 +13,22 @@ from typing import cast
 from data.readers.recognise import named_spec, reader_of, recognise
 from data.readers.source import FirstScenes, Source
 from data.spec import find_spec
-from data.store.writer import write_store
+from data.store.manifest import SMALL_SCENES
+from data.store.writer import check_folder, write_store
 from data.synthetic.source import Synthetic, synthetic_splits
 from utils.errors import UserError, run_script, some
 from utils.runtime import usable_cores
 
-SMALL_SCENES = 1024
-
 
 def synthetic_sources(args: Namespace) -> dict[str, Synthetic]:
-    count = min(args.synthetic, SMALL_SCENES) if args.small else args.synthetic
+    whole = _synthetic_splits(args, args.synthetic)
+    if not args.small:
+        return whole
+    small = _synthetic_splits(args, min(args.synthetic, SMALL_SCENES))
+    return {split: cast(Synthetic, FirstScenes(whole[split], small[split].count)) for split in whole}
+
+
+def _synthetic_splits(args: Namespace, count: int) -> dict[str, Synthetic]:
     data_ver = named_spec(args.data_ver or "av1")
     if args.mode:
         return {args.mode: Synthetic(count, args.mode, data_ver, args.seed)}
@@ -62,10 +68,15 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     sources = synthetic_sources(args) if args.synthetic else raw_sources(args)
     workers = usable_cores() if args.workers is None else args.workers
+    origin = str(args.data_dir.resolve()) if args.data_dir else None
+    for split, source in sources.items():  # so that a refusal leaves every split as it was
+        check_folder(source, args.save_dir / split, args.overwrite, origin)
     status = 0
     for split, source in sources.items():
         folder = args.save_dir / split
-        written = write_store(source, folder, workers, args.skip_bad, progress=not args.no_pbar)
+        written = write_store(
+            source, folder, workers, args.skip_bad, progress=not args.no_pbar, overwrite=args.overwrite, origin=origin
+        )
         for message in written.broken:
             print(f"broken: {message}", file=sys.stderr)
         counts = f"{folder}: {written.scenes} {find_spec(source.data_ver).name} scenes"

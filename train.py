@@ -23,6 +23,7 @@ from training.monitor import Monitor
 from training.run import Run
 from training.step import Step
 from training.validate import SceneScores, sample_figures, validate, validated_agents
+from utils.devices import describe_device
 from utils.distributed import StopRequest, World, join
 from utils.errors import UserError, nearest, run_script
 
@@ -188,6 +189,7 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     with join(args.device) as world:
         loader = Loader(args, world.device, world.size > 1, world.size, world.device.index or 0, world.is_main)
+        loader.print(describe_device(world.device, args.device, args.use_cuda))
         with closing(Run(args, world, loader)) as run, StopRequest(world) as stop:
             if signal := Trainer(args, world, loader, run).train(stop):
                 run.logger.print(

@@ -26,6 +26,7 @@ from utils.files import atomic, file_name
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 GIF_FRAMES = 25
+ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
 
 
 def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> list[str]:
@@ -70,7 +71,8 @@ def main(argv: list[str] | None = None) -> None:
         forecasts = [file.forecast(scene_id, scene.tracks.ids[0], horizon.pred_len) for file in files]
         path = args.output
         if args.worst:
-            path = path.with_stem(f"{path.stem}-{rank:02d}-{file_name(scene_id)[:150]}")
+            short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
+            path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
         save(scene, list(zip(titles, forecasts, strict=True)), path)
         print(path)
 

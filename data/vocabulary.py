@@ -9,6 +9,7 @@ __getattr__ = moved_names(__name__)
 
 STEP_S = 0.1  # Argoverse's step: the default of the functions that take a `step_s`
 PIECE_POINTS = 11
+SYNTHETIC_CITY = "synthetic"  # the city of a generated scene
 AGENT_CHOICES = ("focal", "scored", "complete", "all")
 
 

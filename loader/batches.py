@@ -2,19 +2,19 @@
 
 import os
 import random
-import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from data.batch import Batch
 from data.dataset import SceneDataset
 from data.spec import Spec
 from data.store import Store
+from loader.data_workers import from_workers
 from loader.prefetch import CudaFetcher
 from loader.sampler import Share
 from utils.distributed import World
@@ -102,16 +102,9 @@ class Batches(Dataset[Any]):
         self, shares: Iterable[Share], device: torch.device, workers: int
     ) -> Iterator[Iterator[tuple[Share, list[Any]]]]:
         source: Any = (self[share] for share in shares)
-        if workers:
-            options: dict[str, Any] = {
-                "collate_fn": _as_is,
-                "worker_init_fn": _leave_group,
-                "generator": torch.Generator(),
-            }
-            source = iter(DataLoader(self, None, sampler=shares, num_workers=workers, **options))
         with ExitStack() as stack:
             if workers:
-                stack.callback(source._shutdown_workers)
+                source = stack.enter_context(from_workers(self, shares, workers))
             if workers or self.thread_safe:
                 source = stack.enter_context(CudaFetcher(source, device))
             else:
@@ -119,18 +112,7 @@ class Batches(Dataset[Any]):
             yield map(_unless_refused, source)
 
 
-def _as_is(item: Any) -> Any:
-    return item
-
-
 def _unless_refused(item: Any) -> Any:
     if isinstance(item, UserError):
         raise item
     return item
-
-
-def _leave_group(_: int) -> None:
-    """The launcher signals a rank's whole process group, and workers must live until the checkpoint is written."""
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)

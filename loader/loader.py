@@ -28,6 +28,10 @@ from utils.optimizer import Optimizer
 from utils.stored_names import require_shipped
 from utils.sync_norm import synchronise_batch_norm
 
+# DDP's option to copy rank 0's buffers at each step, by the name that it has in this version of PyTorch.
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+
 
 class Loader:
     """`args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; `set` and `train_epoches` are optional.
@@ -216,12 +220,12 @@ class Loader:
         if not self.is_ddp or not any(parameter.requires_grad for parameter in model.parameters()):
             return model
         tidy = getattr(model, "uses_every_parameter", False)
-        return DistributedDataParallel(
-            synchronise_batch_norm(model, self.device),
-            device_ids=[self.device] if self.device.type == "cuda" else None,
-            find_unused_parameters=not tidy,
-            forward_sync_buffers=not tidy,
-        )
+        options: dict[str, Any] = {
+            "device_ids": [self.device] if self.device.type == "cuda" else None,
+            "find_unused_parameters": not tidy,
+            _SYNC_BUFFERS: not tidy,
+        }
+        return DistributedDataParallel(synchronise_batch_norm(model, self.device), **options)
 
     def get_loss_fn(self) -> Any:
         loss_fn = self.config.named_class("loss")(self.config["loss"], self.device)

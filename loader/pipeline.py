@@ -8,6 +8,7 @@ from torch import nn
 
 from data.batch import Batch
 from evaluation.from_batch import Rows, target_rows
+from utils.devices import without_tf32
 from utils.errors import UserError
 from utils.moved import moved_names
 from utils.tensors import to_device
@@ -25,7 +26,8 @@ def run_network(net: Any, batch: Any, device: torch.device, precision: str, wrap
 
     `wrapper` stands in for the network's own `forward`, as DDP's must in training.
     """
-    inputs = net.pre_process(batch)
+    with without_tf32():
+        inputs = net.pre_process(batch)
     with autocast(device, precision):
         return (net if wrapper is None else wrapper)(inputs)
 
@@ -43,8 +45,9 @@ class Pipeline(nn.Module):
     def forward(self, batch: Batch) -> Rows:
         """The batch's targets, or those of them that the network offers. The focal agent leads each scene."""
         batch = to_device(batch, self.device) if self.device else batch
-        out = run_network(self.net, batch, batch.origin.device, self.precision)
-        return forecast_rows(self.net, self.net.post_process(out), batch)
+        with without_tf32():
+            out = run_network(self.net, batch, batch.origin.device, self.precision)
+            return forecast_rows(self.net, self.net.post_process(out), batch)
 
 
 def require_finite(rows: Rows) -> Rows:

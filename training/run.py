@@ -13,8 +13,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from data.spec import Spec
 from loader.config import Config
 from loader.loader import Loader
@@ -23,7 +21,8 @@ from training.logger import Logger
 from utils.checkpoint import Checkpoint, load_checkpoint, plain, save_checkpoint
 from utils.distributed import World
 from utils.errors import UserError
-from utils.files import atomic, new_folder, write_json
+from utils.files import atomic, new_folder, remove_leftovers, write_json
+from utils.locks import FolderLock
 from utils.resolve import ROOT
 
 _RUN_FILES = ("last.tar", "best.tar", "metrics.jsonl", "config.json")
@@ -36,7 +35,13 @@ class Run:
     def __init__(self, args: Namespace, world: World, loader: Loader) -> None:
         """Decide where to start from, and hand that checkpoint to the loader. Nothing is written yet."""
         self.args, self.world, self.loader = args, world, loader
-        self.folder, self.resumed, path, checkpoint = world.on_main(self._find_start)
+        self._lock: FolderLock | None = None
+        self.logger = Logger(None)
+        try:
+            self.folder, self.resumed, path, checkpoint = world.on_main(self._find_start)
+        except BaseException:
+            self.close()
+            raise
         if checkpoint is not None and not self.resumed:
             checkpoint = {key: value for key, value in checkpoint.items() if key not in ("epoch", "opt_state")}
         loader.checkpoint, loader.checkpoint_path = checkpoint, path
@@ -45,8 +50,6 @@ class Run:
         self.history: list[dict[str, Any]] = self.saved.get("history", [])
         stretches = tuple((size, steps) for size, steps in self.saved.get("stretches", ()))
         self.progress = Progress(int(self.saved.get("epoch", 0)), self.saved.get("step", 0), stretches)
-        self.logger = Logger(None)
-        self._lock: Any = None
         self._facts: dict[str, Any] = {}
         self._warnings: list[str] = []
 
@@ -54,12 +57,12 @@ class Run:
         args, restarted = self.args, self.world.recall("run")
         folder = Path(restarted) if restarted else args.output_dir
         if folder and folder.is_dir():
-            self._hold(folder).release()
+            self._hold(folder)
         last = folder / "last.tar" if folder and (folder / "last.tar").exists() else None
         if last and (restarted or (args.resume and not args.model_path)):
             return folder, True, last, load_checkpoint(last)
         checkpoint = load_checkpoint(args.model_path) if args.model_path else None
-        if folder and not restarted and any((folder / name).exists() for name in _RUN_FILES):
+        if folder and not restarted and _holds_work(folder):
             if not args.resume:
                 raise UserError(f"{folder} already holds a run. Add --resume to go on, or choose another --output_dir.")
             held = last or (folder / "best.tar" if (folder / "best.tar").exists() else None)
@@ -75,7 +78,7 @@ class Run:
     def open(
         self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None, warnings: Sequence[str] = ()
     ) -> None:
-        """Compare this run with the one that it resumes, then claim the folder. The config's `warnings` are recorded."""
+        """Compare this run with the one that it resumes, then claim the folder. `warnings` are recorded in it."""
         self._warnings = list(warnings)
         self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
         if spec is not None:
@@ -109,7 +112,11 @@ class Run:
     def _claim(self) -> Path:
         folder = self.folder or new_folder(self.loader.network_name().lower())
         folder.mkdir(parents=True, exist_ok=True)
-        self._lock = self._hold(folder)
+        if self._lock is None:  # the folder was not there at the start
+            self._hold(folder)
+            if _holds_work(folder):
+                raise UserError(f"another train.py has just written {folder}. Choose another --output_dir.")
+        remove_leftovers(folder, _RUN_FILES)
         self.world.remember("run", str(folder))
         if not (folder / "best.tar").exists():
             self.history = [row | {"best": False} for row in self.history]
@@ -120,13 +127,10 @@ class Run:
         self.logger = Logger(folder, self.progress.step)
         return folder
 
-    def _hold(self, folder: Path) -> Any:
-        lock = FileLock(folder / ".lock", timeout=_LOCK_WAIT_S)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(f"another train.py is using {folder}. Stop it, or choose another --output_dir.") from None
-        return lock
+    def _hold(self, folder: Path) -> None:
+        refusal = f"another train.py is using {folder}. Stop it, or choose another --output_dir."
+        self._lock = FolderLock(folder / ".lock", refusal, _LOCK_WAIT_S)
+        self._lock.acquire()
 
     def record(self, metrics: dict[str, float], rank_metric: str, higher_is_better: bool = False) -> bool:
         """Note a validation of the epoch that has just ended. Returns whether it is the best so far."""
@@ -139,6 +143,8 @@ class Run:
 
     def save(self, state: dict[str, Any], best: bool = False) -> None:
         def write() -> None:
+            if self._lock is not None:
+                self._lock.require_held()
             content = state | self._facts | plain(vars(self.progress)) | {"history": self.history}
             for name in ("best.tar", "last.tar") if best else ("last.tar",):
                 save_checkpoint(self.folder / name, content)
@@ -157,10 +163,18 @@ class Run:
             self._lock.release()
 
 
+def _holds_work(folder: Path) -> bool:
+    """A run that ended before its first checkpoint left nothing worth keeping, so its folder may be used again."""
+    has_checkpoint = (folder / "last.tar").exists() or (folder / "best.tar").exists()
+    has_metrics = (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size > 0
+    has_foreign_config = (folder / "config.json").exists() and not _run_id(folder)
+    return has_checkpoint or has_metrics or has_foreign_config
+
+
 def _run_id(folder: Path) -> str:
     try:
         return json.loads((folder / "config.json").read_bytes())["run_id"]
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return ""
 
 

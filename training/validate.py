@@ -12,7 +12,6 @@ from tqdm import tqdm
 
 from data.batch import Batch
 from data.spec import Spec
-from data.store import Store
 from data.window import crop
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
 from evaluation.from_batch import Rows, split_scenes, truths_of
@@ -54,9 +53,7 @@ class SceneScores:
         self.scores = evaluator.new_scores(self.spec, self.agents)
         store = scene_store(dataset)
         whole_map = any(metric.whole_map for metric in self.scores.metrics)
-        if store is not None and store.whole_map != whole_map:  # the metrics and the network differ in what they read
-            store = Store(store.folder, whole_map)
-        self._store = store
+        self._store = None if store is None else store.view(whole_map)  # the network may read more, or less
         self._focal_alone = False
 
     def add(self, batch: Batch, rows: Rows) -> None:

@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,9 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
 
 T = TypeVar("T")
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
+_POLL_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -73,38 +78,54 @@ class World:
         return self.store.get(f"lanecast/{key}").decode() if known else None
 
 
-def choose_device(name: str | None) -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        device = torch.device("meta")
-    if device.type not in ("cpu", "cuda"):
-        raise UserError(f"--device {name}: give cpu, cuda or cuda:N.")
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) + (device.index or 0)
-    if index >= torch.cuda.device_count():
-        raise UserError(f"GPU {index} is asked for, but PyTorch sees {torch.cuda.device_count()}. Use --device cpu.")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
 @contextmanager
 def join(device_name: str | None) -> Iterator[World]:
     """After an error there is no farewell: the others would never come, and must see the connection drop."""
     device = choose_device(device_name)
-    if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
-        yield World(device)
-        return
+    is_launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+    world = _meet(device) if is_launched else World(device)
+    with without_tf32():
+        yield world
+    if is_launched:
+        dist.barrier(world.host_group)
+        dist.destroy_process_group()
+
+
+def _meet(device: torch.device) -> World:
     __import__("torch._dynamo")  # loaded after the process group, it can abort the process at exit
     store, rank, size = next(dist.rendezvous("env://"))
-    attempt = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # no stale addresses
-    cuda = device.type == "cuda"
-    dist.init_process_group("nccl" if cuda else "gloo", store=attempt, rank=rank, world_size=size)
+    attempt = _name_attempt(store, size) if rank == 0 else _learn_attempt(store, rank)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
     host_group = dist.new_group(backend="gloo")
-    yield World(device, rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), host_group, store)
-    dist.barrier(host_group)
-    dist.destroy_process_group()
+    return World(device, rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), host_group, store)
+
+
+def _name_attempt(store: Any, size: int) -> str:
+    """Rank 0 names this attempt, and tells each rank that asks.
+
+    After a restart the launcher's store still holds the addresses of the dead, so each attempt needs keys of its own.
+    The count of restarts cannot name them: a launcher counts only the failures on its own node.
+    """
+    attempt = uuid.uuid4().hex
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for rank in range(1, size):
+        while not store.check([f"lanecast/heard/{attempt}/{rank}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {rank} did not join the job")
+            question = store.get(f"lanecast/question/{rank}").decode()  # a dead rank's, until the new one asks
+            store.set(f"lanecast/answer/{question}", attempt)
+            time.sleep(_POLL_S)
+    return attempt
+
+
+def _learn_attempt(store: Any, rank: int) -> str:
+    """The question is new, so its answer cannot be left over from an earlier attempt."""
+    question = uuid.uuid4().hex
+    store.set(f"lanecast/question/{rank}", question)
+    attempt = store.get(f"lanecast/answer/{question}").decode()
+    store.set(f"lanecast/heard/{attempt}/{rank}", "")
+    return attempt
 
 
 class StopRequest:
@@ -118,9 +139,8 @@ class StopRequest:
 
     def __enter__(self) -> "StopRequest":
         if threading.current_thread() is threading.main_thread():
-            for name in ("SIGTERM", "SIGINT", "SIGUSR1"):
-                if number := getattr(signal, name, None):
-                    self._before[number] = signal.signal(number, self._note)
+            for number in STOP_SIGNALS:
+                self._before[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:

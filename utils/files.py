@@ -4,28 +4,48 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from utils.errors import UserError
 
+_SCRATCH = ".partial-"
+_SCRATCH_LETTERS = 50  # of the file's own name. A letter may take 4 bytes, and a name at most 255
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk, or any other refusal of the system, as a failure to write this file."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise UserError(f"cannot write {path}: {cause}. Any earlier version is intact.") from error
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the name `path` only if the block succeeds."""
-    scratch = path.with_name(f".partial-{path.name}")
+    """Yield a scratch path, which takes the name `path` only if the block succeeds. No other writer has the same."""
+    scratch = path.with_name(f"{_SCRATCH}{uuid.uuid4().hex[:8]}-{path.name[-_SCRATCH_LETTERS:]}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}. Any earlier version is intact.") from error
+        with writing(path):
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_leftovers(folder: Path, names: Iterable[str]) -> None:
+    """Remove what killed writers of these files left behind. Only the holder of the folder's lock may."""
+    for name in names:
+        for scratch in folder.glob(f"{_SCRATCH}*{name}"):
+            scratch.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: Any) -> None:

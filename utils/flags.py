@@ -79,6 +79,7 @@ def preprocess_flags() -> argparse.ArgumentParser:
     add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
     add = parser.add_argument_group("output").add_argument
     add("--save_dir", type=Path, required=True, metavar="DIR", help="gets a folder for each split")
+    add("--overwrite", action="store_true", help="replace real scenes there by fewer, or by synthetic ones")
     add("--workers", type=_at_least(0), metavar="N", help="processes; default: one a core")
     add("--no_pbar", action="store_true", help="no progress bars")
     return parser

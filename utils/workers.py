@@ -7,8 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import wait
 from typing import TypeVar
+
+from utils.errors import UserError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -20,6 +23,16 @@ def map_in_order(work: Callable[[Task], Result], tasks: Iterable[Task], workers:
     if workers <= 1:
         yield from map(work, tasks)
         return
+    try:
+        yield from _map_in_pool(work, tasks, workers)
+    except BrokenProcessPool as error:
+        raise UserError(
+            "a worker process was killed, most often for want of memory. What was finished is kept: "
+            "run the same command again, with fewer --workers."
+        ) from error
+
+
+def _map_in_pool(work: Callable[[Task], Result], tasks: Iterable[Task], workers: int) -> Generator[Result, None, None]:
     with ProcessPoolExecutor(workers, initializer=_follow_parent) as pool:
         running: deque[Future[Result]] = deque()
         for task in tasks:

@@ -10,7 +10,7 @@ from pathlib import Path
 from data.readers.av1 import read_sequence
 from data.readers.av1_map import CITY_CODES, CityMap, map_name, read_city
 from data.readers.av2 import read_scenario
-from data.readers.folders import fingerprint_of, split_folders, stamp, walk
+from data.readers.folders import fingerprint_of, refuse_archives, split_folders, stamp, walk
 from data.readers.source import Download, Source
 from data.road_map import RoadMap
 from data.scene import Lanes, Scene
@@ -90,6 +90,7 @@ def _scan(folder: Path, map_dir: Path | None) -> RawSplit:
     scenarios = [name for name in files if name.endswith(".parquet")]
     items = sorted(scenarios or files, key=_natural)  # beside scenarios, a CSV file is somebody's notes
     if not items:
+        refuse_archives(folder, "no scenes")
         raise UserError(f"{folder} holds no Argoverse 1 (*.csv) or Argoverse 2 (scenario_*.parquet) files.")
     maps = map_dir or find_maps(folder)
     if not scenarios and not any((maps / map_name(city)).is_file() for city in CITY_CODES):

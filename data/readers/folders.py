@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from data import limits
-from utils.errors import UserError
+from utils.errors import UserError, some
 
 SPLIT_FOLDERS = {"train": ("train",), "val": ("val",), "test": ("test", "test_obs")}
 _HIDDEN = (".", "~$", "__MACOSX")
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".tar.bz2", ".tar.zst", ".zip", ".7z")
 
 
 def split_folders(root: Path, mode: str | None) -> dict[str, Path]:
@@ -24,12 +25,21 @@ def split_folders(root: Path, mode: str | None) -> dict[str, Path]:
         if found:
             folders[split] = next(iter(found.values()))
     if mode and folders and mode not in folders:
+        refuse_archives(root, f"no {mode} split")
         raise UserError(f"{root} has no {mode} split, only {' and '.join(folders)}.")
     if mode:
         return {mode: folders.get(mode, root)}
     if not folders:
+        refuse_archives(root, "no train, val or test folder")
         raise UserError(f"{root} has no train, val or test folder. If it is one split, say which with --mode.")
     return folders
+
+
+def refuse_archives(folder: Path, lack: str) -> None:
+    """For a folder that lacks what a reader needs. Often the download is there, and has not been unpacked."""
+    nearby = [*folder.glob("*"), *folder.glob("*/*")]
+    if archives := sorted(path.relative_to(folder) for path in nearby if path.name.lower().endswith(_ARCHIVES)):
+        raise UserError(f"{folder} has {lack}, but it has the archives {some(archives)}. Unpack them first.")
 
 
 def require_folder(root: Path) -> None:

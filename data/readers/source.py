@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Protocol
 
-from data.readers.folders import fingerprint_of, split_folders, walk
+from data.readers.folders import fingerprint_of, refuse_archives, split_folders, walk
 from data.readers.reading import blame
 from data.road_map import RoadMap
 from data.scene import Lanes, Scene
@@ -86,6 +86,7 @@ class SceneFiles(Download):
         for split, folder in split_folders(self.root, self.mode).items():
             items = [name for name in walk(folder) if fnmatch(PurePath(name).name.lower(), self.pattern.lower())]
             if not items:
+                refuse_archives(folder, f"no {self.pattern} files")
                 raise UserError(f"{folder} holds no {self.pattern} files.")
             sources[split] = _FileSplit(_FileReader(self, folder), items)
         return sources
@@ -132,3 +133,8 @@ class FirstScenes:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
+
+
+def whole_count(source: Source | FirstScenes) -> int:
+    """How many scenes the split has, with those that were cut off."""
+    return whole_count(source.source) if isinstance(source, FirstScenes) else len(source.items)

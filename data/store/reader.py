@@ -1,8 +1,7 @@
-"""Reading a feature store: a manifest, and Arrow shards that are mapped into memory when first needed."""
+"""Reading a feature store: a manifest, and Arrow shards that are mapped into memory."""
 
 import bisect
 import itertools
-import json
 import zlib
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,26 +15,33 @@ from data.road_map import RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
 from data.store.details import Details, unpack, with_details
+from data.store.manifest import FORMAT as FORMAT
+from data.store.manifest import MANIFEST, Entry, command_for, damaged, gaps_in, read_manifest
+from data.store.manifest import UNFINISHED as UNFINISHED
+from data.store.manifest import VERSION as VERSION
 from data.store.record import ARRAYS, TEXTS, checksum, decode, decode_city
-from utils.errors import UserError, nearest, some
+from utils.errors import UserError, nearest
 
-FORMAT = "lanecast-features"
-VERSION = 2  # version 1 had no details, and only the two Argoverse data sets
-MANIFEST = "manifest.json"
-UNFINISHED = "unfinished.json"
-Entry = dict[str, Any]  # a file in the manifest: its name, its size and its checksum
+
+def map_file(path: Path) -> pa.Buffer:
+    """The mapping keeps these bytes, even if another file takes the name."""
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
 
 
 def map_table(path: Path) -> pa.Table:
-    with pa.memory_map(str(path)) as file:
-        table = pa.ipc.open_file(file).read_all()
+    return _as_table(map_file(path))
+
+
+def _as_table(content: pa.Buffer) -> pa.Table:
+    table = pa.ipc.open_file(content).read_all()
     table.validate(full=True)
     return table
 
 
 class _Shard:
-    def __init__(self, path: Path) -> None:
-        self.table = map_table(path)
+    def __init__(self, content: pa.Buffer) -> None:
+        self.table = _as_table(content)
         self._texts = {name: self.table[name].chunk(0) for name in (*TEXTS, "checksum")}
         lists = {name: self.table[name].chunk(0) for name in ARRAYS}
         self._values = {name: column.values.to_numpy() for name, column in lists.items()}
@@ -50,11 +56,14 @@ class _Shard:
 
 
 class Store:
-    """One split's scenes, by position or by id. With `whole_map`, they have their maps and their source's details."""
+    """One split's scenes, by position or by id. With `whole_map`, they have their maps and their source's details.
+
+    All its files are mapped at once, so it goes on giving the same scenes if the folder is written again.
+    """
 
     def __init__(self, folder: str | Path, whole_map: bool = False) -> None:
         self.folder = Path(folder)
-        manifest = self._read_manifest()
+        manifest = read_manifest(self.folder)
         try:
             self.spec = find_spec(manifest.get("spec") or manifest["data_ver"])
             self.data_ver = self.spec.name
@@ -63,11 +72,16 @@ class Store:
             self.fingerprint: str = manifest["fingerprint"]
             self.labelled: int = manifest["labelled"]
             self.skipped: list[str] = manifest["skipped"]
+            self.gaps = gaps_in(manifest)
             self._cities: dict[str, Entry] = manifest["cities"]
             self._files = [shard for shard in manifest["shards"] if shard["scenes"]]
             self._details: dict[str, Entry] = manifest.get("details", {})  # by the name of the file that each adds to
             self._starts = [0, *itertools.accumulate(shard["scenes"] for shard in self._files)]
-            self._check_sizes([*self._files, *self._cities.values()])
+            core = [*self._files, *self._cities.values()]
+            paths = {entry["file"]: self.folder / entry["file"] for entry in [*core, *self._details.values()]}
+            self._contents = {name: map_file(path) for name, path in paths.items() if path.is_file()}
+            _require_unchanged(self.folder, self.fingerprint)
+            self._check_sizes(core)
         except (KeyError, TypeError) as error:
             raise self._damaged(f"{MANIFEST} lacks {error}") from error
         self._shards: dict[int, _Shard] = {}
@@ -81,15 +95,25 @@ class Store:
     def read_whole_map(self) -> None:
         """From now on, give each scene its whole map."""
         if not self._details:
+            command = command_for(self.folder)
             raise UserError(
-                f"{self.folder} was written without the whole map, which is needed here. Run `{self._command}` again, "
+                f"{self.folder} was written without the whole map, which is needed here. Run `{command}` again, "
                 "with the flags that wrote it. That adds only what is missing, and runs on this store still resume."
             )
         self._check_sizes(self._details.values())
         self.whole_map = True
 
-    def __reduce__(self) -> tuple[type, tuple[Path, bool]]:
-        return Store, (self.folder, self.whole_map)  # a worker maps the files again; it is not sent their content
+    def view(self, whole_map: bool) -> "Store":
+        """The same scenes, with or without their maps."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), whole_map=False)
+        if whole_map:
+            other.read_whole_map()
+        return other
+
+    def __reduce__(self) -> tuple[Any, tuple[Path, bool, str]]:
+        """A worker maps the files again; it is not sent their content."""
+        return _open_again, (self.folder, self.whole_map, self.fingerprint)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -129,17 +153,17 @@ class Store:
         if number not in self._shards:
             name = self._files[number]["file"]
             try:
-                self._shards[number] = _Shard(self.folder / name)
+                self._shards[number] = _Shard(self._contents[name])
             except (OSError, KeyError, ValueError, pa.ArrowException) as error:
                 raise self._damaged(f"{name} is unreadable ({error})") from error
         return self._shards[number]
 
     def _city_lanes(self, city: str) -> Lanes:
         if city not in self._lanes:
-            path = self.folder / self._cities[city]["file"]
-            if zlib.crc32(path.read_bytes()) != self._cities[city]["crc32"]:
-                raise self._damaged(f"{path.name} fails its checksum")
-            self._lanes[city] = decode_city(map_table(path))
+            name = self._cities[city]["file"]
+            if zlib.crc32(self._contents[name]) != self._cities[city]["crc32"]:
+                raise self._damaged(f"{name} fails its checksum")
+            self._lanes[city] = decode_city(_as_table(self._contents[name]))
         return self._lanes[city]
 
     def _city_road_map(self, city: str) -> RoadMap:
@@ -151,49 +175,27 @@ class Store:
         name = self._details[added_to]["file"]
         try:
             if name not in self._detail_shards:
-                self._detail_shards[name] = map_table(self.folder / name)
+                self._detail_shards[name] = _as_table(self._contents[name])
             return unpack(self._detail_shards[name], row, record_type)
         except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
             raise self._damaged(f"{name} is unreadable ({error})") from error
 
     def _check_sizes(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
-            path = self.folder / entry["file"]
-            if not path.is_file() or path.stat().st_size != entry["bytes"]:
-                raise self._damaged(f"{path.name} is missing or has the wrong size")
-
-    @property
-    def _command(self) -> str:
-        return f"python preprocess.py --data_dir RAW --save_dir {self.folder.parent}"
-
-    def _read_manifest(self) -> dict[str, Any]:
-        folder, command = self.folder, self._command
-        if (folder / UNFINISHED).exists():
-            raise UserError(
-                f"{folder} is unfinished: preprocessing was stopped, or met broken scenes. Run `{command}` again; "
-                "it goes on where it stopped. Add --skip_bad to do without broken scenes."
-            )
-        if not (folder / MANIFEST).is_file():
-            if next(folder.glob("*.pkl"), None) or next(folder.parent.glob("*.pkl"), None):
-                raise UserError(f"{folder} holds SIMPL's pickles, which are not read. Run `{command}` on the raw data.")
-            if (folder.parent / MANIFEST).is_file():
-                raise UserError(f"{folder.parent} is one split. Give the folder above it as --features_dir.")
-            if folds := sorted(path.parents[1].name for path in folder.parent.glob(f"*/{folder.name}/{MANIFEST}")):
-                raise UserError(
-                    f"no features in {folder}, but {folder.parent} holds {some(folds)}. Give one of those as "
-                    "--features_dir."
-                )
-            raise UserError(f"no features in {folder}. Write them with `{command}`.")
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            known, newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
-        except (ValueError, KeyError, TypeError) as error:
-            raise self._damaged(f"{MANIFEST} is unreadable") from error
-        if not known:
-            raise UserError(f"{folder} is not a Lanecast feature store. Write one with `{command}`.")
-        if newer:
-            raise UserError(f"{folder} has format {manifest['version']}, and this release reads {VERSION}. Upgrade it.")
-        return manifest
+            name = entry["file"]
+            if name not in self._contents or len(self._contents[name]) != entry["bytes"]:
+                raise self._damaged(f"{name} is missing or has the wrong size")
 
     def _damaged(self, cause: str) -> UserError:
-        return UserError(f"{self.folder} is damaged: {cause}. Run the same preprocess.py command again to mend it.")
+        return damaged(self.folder, cause)
+
+
+def _require_unchanged(folder: Path, fingerprint: str) -> None:
+    if read_manifest(folder)["fingerprint"] != fingerprint:
+        raise UserError(f"{folder} was written again while this program was using it. Start the program again.")
+
+
+def _open_again(folder: Path, whole_map: bool, fingerprint: str) -> Store:
+    store = Store(folder, whole_map)
+    _require_unchanged(folder, fingerprint)
+    return store

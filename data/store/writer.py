@@ -6,7 +6,6 @@ a fingerprint of the files that it came from; a later run keeps those for which 
 
 import hashlib
 import json
-import re
 import zlib
 from contextlib import closing
 from functools import partial
@@ -14,24 +13,22 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from data.readers.source import CityReader, Source
+from data.readers.source import CityReader, Source, whole_count
 from data.spec import find_spec
 from data.store.details import pack
-from data.store.reader import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
+from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
 from data.store.record import encode_city
+from data.store.replacing import JOURNAL, read_json, refuse_loss, refuse_other_files
 from data.store.task import TaskResult, read_task
-from utils.errors import UserError, some
-from utils.files import atomic, write_json
+from utils.files import atomic, remove_leftovers, write_json
+from utils.locks import FolderLock
 from utils.workers import map_in_order
 
 SHARD_SCENES = 1024
 _TASK_SCENES = 32
-_JOURNAL = ".journal.json"
 _LOCK = ".lock"
-_OURS = re.compile(r"(details-)?(shard-\d{5}|city-\w+)\.arrow|manifest\.json|unfinished\.json")
 _Shard = dict[str, Any]  # what the journal knows of one; `_write_shard` lists the keys
 
 
@@ -48,17 +45,24 @@ def write_store(
     skip_bad: bool = False,
     progress: bool = False,
     shard_scenes: int = SHARD_SCENES,
+    overwrite: bool = False,
+    origin: str | None = None,
 ) -> Written:
+    """`origin` names the folder of the source's files. `overwrite` allows real scenes in `folder` to be lost."""
     folder.mkdir(parents=True, exist_ok=True)
-    _refuse_foreign_files(folder, _header(source))
-    try:
-        with FileLock(folder / _LOCK, blocking=False):
-            shards = _write_shards(source, folder, workers, progress, shard_scenes)
-            return _finish(source, folder, shards, skip_bad)
-    except Timeout:
-        raise UserError(
-            f"another preprocess.py is writing {folder}. Wait for it, or choose another --save_dir."
-        ) from None
+    refusal = f"another preprocess.py is writing {folder}. Wait for it, or choose another --save_dir."
+    with FolderLock(folder / _LOCK, refusal):
+        check_folder(source, folder, overwrite, origin)
+        remove_leftovers(folder, [".arrow", ".json"])
+        shards = _write_shards(source, folder, workers, progress, shard_scenes, origin)
+        return _finish(source, folder, shards, skip_bad)
+
+
+def check_folder(source: Source, folder: Path, overwrite: bool, origin: str | None) -> None:
+    """Refuse a folder that `write_store` would refuse. Nothing is written."""
+    refuse_other_files(folder, _header(source))
+    if not overwrite:
+        refuse_loss(folder, source, origin)
 
 
 def _header(source: Source) -> dict[str, Any]:
@@ -67,27 +71,15 @@ def _header(source: Source) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "data_ver": spec.name, "spec": spec.stored(), "variant": variant}
 
 
-def _refuse_foreign_files(folder: Path, header: dict[str, Any]) -> None:
-    held = _read_json(folder / _JOURNAL) or _read_json(folder / MANIFEST)
-    if held.get("format") != FORMAT:
-        if taken := [path.name for path in folder.iterdir() if _OURS.fullmatch(path.name)]:
-            raise UserError(f"{folder} holds {some(taken)}, not written by preprocess.py. Choose another --save_dir.")
-        return
-    data_ver, variant, version = held.get("data_ver"), held.get("variant", ""), held.get("version")
-    if (data_ver, variant) != (header["data_ver"], header["variant"]) or version not in range(1, VERSION + 1):
-        features = f"{data_ver} features ({variant})" if variant else f"{data_ver} features"
-        raise UserError(
-            f"{folder} holds {features} of format {version}, which these would replace. Choose another --save_dir."
-        )
-
-
-def _write_shards(source: Source, folder: Path, workers: int, progress: bool, size: int) -> list[_Shard]:
+def _write_shards(
+    source: Source, folder: Path, workers: int, progress: bool, size: int, origin: str | None
+) -> list[_Shard]:
     items = source.items
     slices = {f"shard-{number:05d}.arrow": part for number, part in enumerate(_in_parts(items, size))}
     inputs = {name: source.fingerprint(part) for name, part in slices.items()}
     done = _done_before(folder, _header(source))
-    journal = _header(source) | {"shards": done}
-    write_json(folder / _JOURNAL, journal)
+    journal = _header(source) | {"origin": origin, "shards": done}
+    write_json(folder / JOURNAL, journal)
 
     # A sound shard that lacks only its details is left as it is, and its store stays usable meanwhile.
     same_input = [name for name in slices if name in done and done[name]["input"] == inputs[name]]
@@ -109,7 +101,7 @@ def _write_shards(source: Source, folder: Path, workers: int, progress: bool, si
                 bar.update(len(task))
             done[name] = _write_shard(folder / name, parts, done[name] if name in sound else None)
             done[name]["input"] = inputs[name]
-            write_json(folder / _JOURNAL, journal)
+            write_json(folder / JOURNAL, journal)
     for name in done.keys() - slices.keys():  # ours, from a run over more scenes
         _mark_unfinished(folder)
         path = folder / Path(name).name
@@ -120,7 +112,7 @@ def _write_shards(source: Source, folder: Path, workers: int, progress: bool, si
 
 def _done_before(folder: Path, header: dict[str, Any]) -> dict[str, _Shard]:
     """The journal's shards. If the user has changed their data set's `Spec` since, none of them can be kept."""
-    journal = _read_json(folder / _JOURNAL)
+    journal = read_json(folder / JOURNAL)
     shards = journal.get("shards", {})
     if journal.get("spec", journal.get("data_ver")) == header["spec"]:
         return shards
@@ -164,6 +156,7 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
             details[path.name] = _write_table(_details_path(path), pack([reader.city_road_map(city)]))
     manifest = _header(source) | {
         "scenes": scenes,
+        "split_scenes": whole_count(source),
         "labelled": sum(shard["labelled"] for shard in shards),
         # Without the details, so that adding them to a store does not make it other data to a run that resumes.
         "fingerprint": hashlib.sha256(json.dumps([entries, cities]).encode()).hexdigest()[:16],
@@ -189,13 +182,6 @@ def _details_path(path: Path) -> Path:
 def _mark_unfinished(folder: Path) -> None:
     if not (folder / UNFINISHED).exists():
         write_json(folder / UNFINISHED, {"broken": []})
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
 
 
 def _holds(folder: Path, entry: Entry | None) -> bool:

@@ -12,7 +12,7 @@ from data.spec import DataSet, Spec, find_spec
 from data.synthetic.roads import Roads, as_xy, build_roads
 from data.synthetic.traffic import Traffic, simulate
 from data.tracks import Rows, build_tracks, with_core
-from data.vocabulary import Flag, Kind, Role
+from data.vocabulary import SYNTHETIC_CITY, Flag, Kind, Role
 
 SPLITS = ("train", "val", "test")
 _GRID_M, _GRID_SIDE = 600, 32  # junctions lie apart, so that many can share one city's map
@@ -26,6 +26,8 @@ class Synthetic:
     split: str = "train"
     data_ver: DataSet = "av1"
     seed: int = 0
+
+    is_synthetic = True
 
     @property
     def spec(self) -> Spec:
@@ -77,7 +79,7 @@ class Synthetic:
         return Scene(
             id=item,
             data_ver=spec.name,
-            city="synthetic",
+            city=SYNTHETIC_CITY,
             origin=origin,
             tracks=with_core(tracks, tracks.core, spec.obs_len),
             lanes=scene_lanes(as_xy(roads.lanes) - origin, flags, roads.links, spec),

@@ -1,0 +1,69 @@
+"""Choosing the device, saying which it is, and keeping its arithmetic exact."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from utils.errors import UserError
+
+
+def choose_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = torch.device("meta")
+    if device.type not in ("cpu", "cuda"):
+        raise UserError(f"--device {name}: give cpu, cuda or cuda:N.")
+    if device.type == "cpu":
+        return device
+    index = int(os.environ.get("LOCAL_RANK", 0)) + (device.index or 0)
+    usable = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= usable:
+        raise UserError(f"GPU {index} is asked for, but PyTorch sees {usable}. {_build()} Or use --device cpu.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def describe_device(device: torch.device, asked: str | None, use_cuda: bool) -> str:
+    """The line that a script starts with, and a warning if a GPU was expected. `asked` is the text of --device."""
+    if device.type == "cuda":
+        return f"device: {device} ({torch.cuda.get_device_name(device)})"
+    has_idle_gpu = torch.cuda.device_count() > 0  # the driver lists even those that this build cannot use
+    if asked is None and (use_cuda or has_idle_gpu):
+        return f"device: cpu\nwarning: PyTorch can use no GPU here, so this runs on the CPU. {_build()}"
+    return "device: cpu"
+
+
+def _build() -> str:
+    made_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
+    return f"PyTorch {torch.__version__} is built for {made_for}; the README says how to choose a build."
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """TF32 keeps 10 bits of a float32's 23, which is centimetres at 100 m. Recent GPUs use it unless told not to."""
+    with ExitStack() as restore:
+        newer = _newer_switches()
+        for switch in newer:
+            restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # PyTorch refuses to read an older switch once a program has used the newer ones.
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            restore.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+            torch.backends.cudnn.allow_tf32 = False
+        for switch in newer:
+            switch.fp32_precision = "ieee"
+        yield
+
+
+def _newer_switches() -> list[Any]:
+    """From version 2.9, PyTorch has a switch for each kind of operation."""
+    backends: Any = torch.backends
+    if not hasattr(backends.cudnn, "conv"):
+        return []
+    return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
