@@ -18,26 +18,29 @@ from data.scene import Scene
 from data.synthetic.source import Synthetic
 from loader import Predictor
 from models.lanecast.network import Lanecast
-from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs
+from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs, padded
 from utils.errors import UserError, run_script
 from utils.files import atomic
 
 VERSION = 1
 TOLERANCE_M = 1e-3
+_PADDING = 3  # rows of it in the scenes that a model with masks is traced and checked with
 
 
-def export(net: Lanecast, example: Scene, path: Path) -> None:
-    inputs = onnx_inputs(example)
+def export(net: Lanecast, example: Scene, path: Path, masks: bool = False) -> None:
+    inputs = _inputs(example, masks)
     agents, pieces = torch.export.Dim("agents"), torch.export.Dim("pieces")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
             Portable(net).eval(),
-            tuple(torch.from_numpy(values) for values in inputs.values()),
+            (),
+            kwargs={name: torch.from_numpy(values) for name, values in inputs.items()},
             input_names=list(inputs),
             output_names=OUTPUTS,
-            dynamic_shapes=[{0: pieces if name.startswith("lane") else agents} for name in inputs],
+            dynamic_shapes={name: {0: pieces if name.startswith("lane") else agents} for name in inputs},
+            dynamo=True,
             verbose=False,
         )
     assert program is not None
@@ -48,10 +51,15 @@ def export(net: Lanecast, example: Scene, path: Path) -> None:
     program.save(path, external_data=False)
 
 
-def disagreement_m(path: Path, predictor: Predictor, scene: Scene) -> float:
+def _inputs(scene: Scene, masks: bool) -> dict[str, np.ndarray]:
+    inputs = onnx_inputs(scene)
+    return padded(inputs, len(scene.tracks.ids) + _PADDING, len(scene.lanes.xy) + _PADDING) if masks else inputs
+
+
+def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool = False) -> float:
     import onnxruntime
 
-    xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, onnx_inputs(scene))[0]
+    xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, _inputs(scene, masks))[0]
     expected = predictor.predict(scene)
     rows = [scene.tracks.ids.tolist().index(track) for track in expected.track_ids]
     return float(np.abs(xy[rows] + scene.origin - expected.xy).max())
@@ -70,8 +78,8 @@ def main(argv: list[str] | None = None) -> None:
     assert predictor.spec is not None
     scenes = Synthetic(2, data_ver=replace(predictor.spec, has_motion=predictor.spec.has_motion or uses_heading))
     with atomic(args.output) as scratch:
-        export(predictor.net, scenes.read(scenes.items[0]), scratch)
-        gap_m = disagreement_m(scratch, predictor, scenes.read(scenes.items[1]))
+        export(predictor.net, scenes.read(scenes.items[0]), scratch, args.masks)
+        gap_m = disagreement_m(scratch, predictor, scenes.read(scenes.items[1]), args.masks)
         if not gap_m < TOLERANCE_M:
             raise UserError(f"ONNX Runtime is {gap_m:.4f} m from PyTorch, so {args.output} was not written.")
     print(f"{args.output}: within {1e3 * gap_m:.3f} mm of PyTorch on a scene that it was not traced with")

@@ -131,6 +131,7 @@ class Trainer:
                 precision=self.args.precision,
                 progress=self.bars,
                 interrupted=stop.here,
+                report=self.run.logger.print,
             )
             if self.world.is_main and not stop.here():
                 figures = sample_figures(net, self.val_data.datasets[0], self.world.device)

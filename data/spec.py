@@ -12,6 +12,7 @@ from utils.errors import UserError, nearest
 
 _ERRORS = "evaluation.metrics.displacement"
 _OFF_ROAD = "evaluation.metrics.road:OffRoad"
+_COMPLIANCE = "evaluation.metrics.road:DrivableAreaCompliance"
 _WORLDS = "evaluation.metrics.multi_agent:WorldErrors"
 
 
@@ -94,7 +95,7 @@ AV1 = Spec(
     obs_len=20,
     pred_len=30,
     reader="data.readers.argoverse:Argoverse",
-    metrics=(f"{_ERRORS}:Av1Displacement", _OFF_ROAD, _WORLDS),
+    metrics=(f"{_ERRORS}:Av1Displacement", _OFF_ROAD, _WORLDS, _COMPLIANCE),
     submission="evaluation.submission:Av1Submission",
     only_kind=Kind.VEHICLE.value,
     agent_types=("AGENT", "AV", "OTHERS"),

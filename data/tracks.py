@@ -1,5 +1,7 @@
 """From rows of sightings, in any order, to dense tracks."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,7 +9,7 @@ import numpy as np
 from data import limits
 from data.scene import Tracks
 from data.spec import steps_in
-from data.vocabulary import STEP_S, Horizon, Role
+from data.vocabulary import STEP_S, Horizon, Kind, Role, known_kind
 from utils.errors import UserError, some
 from utils.masks import last_seen
 
@@ -30,6 +32,17 @@ class Rows:
     source_type: np.ndarray | None = None  # [rows] of str
     z: np.ndarray | None = None  # [rows]
     size: np.ndarray | None = None  # [rows, 3]: length, width and height
+
+
+def kinds_of(names: Sequence[str]) -> np.ndarray:
+    """The `Kind` of each of a source's type names. Those that we have not met are reported."""
+    if strange := sorted({name for name in names if known_kind(name) is None}):
+        warnings.warn(
+            f"the object types {some(map(repr, strange))} are not known, so they count as static objects. "
+            f"Rename them to one of: {', '.join(kind.name.lower() for kind in Kind)}",
+            stacklevel=2,
+        )
+    return np.array([Kind.parse(name) for name in names])
 
 
 def build_tracks(rows: Rows, horizon: Horizon) -> tuple[np.ndarray, Tracks]:
@@ -126,12 +139,23 @@ def with_core(tracks: Tracks, near: np.ndarray, obs_len: int) -> Tracks:
 
 def with_estimated_motion(tracks: Tracks, step_s: float = STEP_S) -> Tracks:
     """Headings and velocities for a source that has none, each from the half second before its step."""
-    agents, steps = tracks.valid.shape
+    velocity = estimated_velocity(tracks, step_s)
+    return replace(tracks, heading=heading_from(velocity) * tracks.valid, velocity=velocity)
+
+
+def estimated_velocity(tracks: Tracks, step_s: float) -> np.ndarray:
+    """[agents, steps, 2]."""
     velocity = np.zeros_like(tracks.xy)
     for lag in range(1, steps_in(_VELOCITY_WINDOW_S, step_s) + 1):  # the longest lag at which the agent was seen wins
         both = tracks.valid[:, lag:] & tracks.valid[:, :-lag]
         velocity[:, lag:][both] = (tracks.xy[:, lag:] - tracks.xy[:, :-lag])[both] / (lag * step_s)
+    return velocity
+
+
+def heading_from(velocity: np.ndarray) -> np.ndarray:
+    """[agents, steps, 2] -> [agents, steps]. An agent that has stopped faces the way that it last moved."""
+    agents, steps, _ = velocity.shape
     moving = np.linalg.norm(velocity, axis=-1) > _MOVING_M_S
     last_moving = np.maximum.accumulate(moving * np.arange(steps), axis=1)
     course = velocity[np.arange(agents)[:, None], last_moving]
-    return replace(tracks, heading=np.arctan2(course[..., 1], course[..., 0]) * tracks.valid, velocity=velocity)
+    return np.arctan2(course[..., 1], course[..., 0])

@@ -1,5 +1,6 @@
 """What readers, models and reports agree on: kinds of agent, their roles, lane flags and time."""
 
+import re
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -31,7 +32,33 @@ class Kind(IntEnum):
 
     @classmethod
     def parse(cls, name: object) -> "Kind":
-        return cls.__members__.get(str(name or "unknown").strip().upper(), cls.OTHER)
+        kind = known_kind(name)
+        return cls.OTHER if kind is None else kind
+
+
+# What Argoverse, Waymo, nuScenes, KITTI and the drone data sets call their agents.
+_USUAL_NAMES = {
+    Kind.VEHICLE: "vehicle car van suv taxi pickup truck lorry trailer tram regular_vehicle large_vehicle box_truck "
+    "truck_cab truck_bus vehicular_trailer railed_vehicle emergency_vehicle ego_vehicle ego av",
+    Kind.PEDESTRIAN: "pedestrian ped person people human walker person_sitting official_signaler",
+    Kind.MOTORCYCLIST: "motorcyclist motorcycle motorbike moped scooter",
+    Kind.CYCLIST: "cyclist bicyclist bicycle bike biker wheeled_rider",
+    Kind.BUS: "bus school_bus articulated_bus coach",
+    Kind.UNKNOWN: "unknown unset",
+    Kind.OTHER: "other static background construction riderless_bicycle static_object movable_object barrier "
+    "bollard cone traffic_cone construction_cone construction_barrel sign stop_sign",
+}
+_KIND_OF = {name.replace("_", ""): kind for kind, names in _USUAL_NAMES.items() for name in names.split()}
+
+
+def known_kind(name: object) -> Kind | None:
+    """The kind that a usual name stands for, in any case or spacing. None for a name that we have not met."""
+    text = str(name or "unknown").strip().lower().removeprefix("type_")
+    # nuScenes goes from the general to the particular, as in "vehicle.bus.rigid"; its second part says most.
+    parts = [re.sub(r"[\s_-]", "", part) for part in text.split(".")[:2]]
+    if parts == ["vehicle", "construction"]:
+        return Kind.VEHICLE
+    return next((_KIND_OF[part] for part in reversed(parts) if part in _KIND_OF), None)
 
 
 class Role(IntEnum):

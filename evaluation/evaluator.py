@@ -8,7 +8,7 @@ from data.shared_keys import SharedKeys
 from data.spec import AV1, Spec
 from evaluation.from_batch import split_scenes, target_rows, truths_of
 from evaluation.metrics.base import MISS_M, Metric
-from evaluation.metrics.road import OffRoad
+from evaluation.metrics.road import DrivableAreaCompliance, OffRoad
 from evaluation.scores import Scores
 from utils.settings import NotNegative
 from utils.stored_names import resolve_role
@@ -72,7 +72,8 @@ class TrajPredictionEvaluator:
 
     def _batch_scores(self, spec: Spec) -> Scores:
         """For the single-agent metrics that need no more of a scene than a batch holds."""
-        metric_types = [build for build in self._metric_types(spec) if build is not OffRoad and not build.whole_map]
+        on_road = (OffRoad, DrivableAreaCompliance)
+        metric_types = [build for build in self._metric_types(spec) if build not in on_road and not build.whole_map]
         k = self.modes if spec.modes == self.spec.modes else spec.modes
         return Scores(spec, False, self.miss_thres, k=k, agents=spec.agents, metric_types=metric_types)
 

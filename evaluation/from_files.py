@@ -7,7 +7,7 @@ from evaluation.forecast import Forecast
 from evaluation.predictions import PredictionFile
 from evaluation.split import Split
 from evaluation.truth import Truth
-from utils.errors import UserError
+from utils.errors import UserError, some
 
 MAIN = ""  # the label of the forecasts under test, among those that they are compared with
 Item = tuple[Truth, dict[str, Forecast]]
@@ -23,4 +23,18 @@ def from_file(file: PredictionFile, truth: Truth) -> Forecast:
 
 def from_files(files: list[PredictionFile], split: Split) -> Iterator[Item]:
     for truth in map(split.truth, split.scene_ids):
-        yield truth, {MAIN: ensemble([from_file(file, truth) for file in files], split.spec.modes)}
+        members = [from_file(file, truth) for file in files]
+        if not split.allow_partial:
+            _require_same_agents(files, members)
+        yield truth, {MAIN: ensemble(members, split.spec.modes)}
+
+
+def _require_same_agents(files: list[PredictionFile], members: list[Forecast]) -> None:
+    """An ensemble predicts only the agents that all its members do."""
+    predicted = dict.fromkeys(track for member in members for track in member.track_ids)
+    for file, member in zip(files, members, strict=True):
+        if missing := sorted(predicted.keys() - set(member.track_ids)):
+            raise UserError(
+                f"{len(missing)} agents of scene {member.scene_id} are missing from {file.path}: {some(missing)}. "
+                "Choose fewer --agents, or add --allow_partial to score those that every file has."
+            )

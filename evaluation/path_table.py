@@ -11,6 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from data import limits
+from data.readers.parquet import read_batches, unpacked_bytes
+from data.readers.reading import require_columns, truths
 from data.spec import AV1
 from evaluation.forecast import FOCAL
 from utils.errors import UserError, some
@@ -18,6 +21,7 @@ from utils.errors import UserError, some
 VERSION_KEY, VERSION = b"lanecast_predictions_version", 1
 H5_NAME = "argoverse_forecasting"
 ID_COLUMNS = ("scenario_id", "track_id")
+FOCAL_COLUMN = "is_focal_track"  # of the published labels
 _CHUNK_ROWS = 1024
 
 
@@ -28,13 +32,37 @@ class _Chunk(NamedTuple):
     xy: np.ndarray  # [rows, steps, 2]
 
 
+class _Spool:
+    """Bytes that wait in a temporary file."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def append(self, content: bytes) -> None:
+        try:
+            while content:  # a disk that is filling up takes only a part
+                content = content[self._file.write(content) :]
+        except OSError as error:
+            raise UserError(
+                f"its paths cannot be put in the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space there, or name another folder in TMPDIR."
+            ) from error
+
+    def read(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(size)
+
+
 class PathTable:
-    """`columns` names a Parquet file's x and y, then its probability if it has one. An HDF5 file has no names."""
+    """`columns` names a Parquet file's x and y, then its probability if it has one. An HDF5 file has no names.
+
+    FOCAL_COLUMN may stand in the probability's place. It is read as 0 or 1, and a file without it has 0 throughout.
+    """
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path, self.steps = path, 0
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
+        self._spool = _Spool()
         self.metadata: dict[bytes, bytes] = {}  # of a Parquet file
         self.scenes: dict[str, int] = {}
         tracks: dict[str, int] = {}
@@ -49,7 +77,7 @@ class PathTable:
                 scene_codes.append(np.array([self.scenes.setdefault(s, len(self.scenes)) for s in chunk.scenes], "i4"))
                 track_codes.append(np.array([tracks.setdefault(t, len(tracks)) for t in chunk.tracks], "i4"))
                 prob.append(chunk.prob.copy())
-                self._spool.write(chunk.xy.tobytes())
+                self._spool.append(chunk.xy.tobytes())
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
         except FileNotFoundError:
@@ -72,8 +100,7 @@ class PathTable:
 
     def _path(self, row: int) -> np.ndarray:
         size = self.steps * 2 * np.dtype(np.float64).itemsize
-        self._spool.seek(row * size)
-        return np.frombuffer(self._spool.read(size), np.float64).reshape(-1, 2)
+        return np.frombuffer(self._spool.read(row * size, size), np.float64).reshape(-1, 2)
 
     def _check(self, chunk: _Chunk) -> None:
         self.steps = self.steps or chunk.xy.shape[1]
@@ -87,22 +114,33 @@ class PathTable:
 
 
 def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[_Chunk]:
-    with pq.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-        schema, wanted = file.schema_arrow, [*ID_COLUMNS, *columns]
-        if missing := [name for name in wanted if name not in schema.names]:
-            raise UserError(f"no column {some(missing)}; its columns are {some(schema.names, 20)}")
-        if (version := int((schema.metadata or {}).get(VERSION_KEY, VERSION))) > VERSION:
-            raise UserError(f"it has format {version}, and this release reads {VERSION}. Upgrade it.")
-        for batch in file.iter_batches(_CHUNK_ROWS, columns=wanted, use_threads=False):
-            if any(batch[name].null_count for name in wanted):
-                raise UserError(f"an empty cell in {some(name for name in wanted if batch[name].null_count)}")
-            scenes, tracks = (batch[name].cast(pa.string()).to_pylist() for name in ID_COLUMNS)
-            lengths = np.array([pc.list_value_length(batch[name]) for name in columns[:2]])
-            if (uneven := (lengths != lengths[0, 0]).any(0)).any():
-                raise UserError(f"scene {scenes[uneven.argmax()]} has a path that is not {lengths[0, 0]} points long")
-            xy = np.stack([np.asarray(batch[name].flatten(), np.float64) for name in columns[:2]], -1)
-            prob = np.asarray(batch[columns[2]], np.float64) if len(columns) > 2 else np.ones(len(batch))
-            yield _Chunk(scenes, tracks, prob, xy.reshape(len(batch), -1, 2))
+    schema = pq.read_schema(path)
+    required = [name for name in (*ID_COLUMNS, *columns) if name != FOCAL_COLUMN]
+    require_columns(schema.names, required)
+    if (version := int((schema.metadata or {}).get(VERSION_KEY, VERSION))) > VERSION:
+        raise UserError(f"it has format {version}, and this release reads {VERSION}. Upgrade it.")
+    wanted = [name for name in (*ID_COLUMNS, *columns) if name in schema.names]
+    for batch in read_batches(path, pq.read_metadata(path), wanted, _CHUNK_ROWS):
+        limits.at_most(limits.UNPACKED_BYTES, unpacked_bytes(batch), f"bytes in {len(batch)} rows when unpacked")
+        if empty := [name for name in required if batch[name].null_count]:
+            raise UserError(f"an empty cell in {some(empty)}")
+        scenes, tracks = (batch[name].cast(pa.string()).to_pylist() for name in ID_COLUMNS)
+        lengths = np.array([pc.list_value_length(batch[name]) for name in columns[:2]])
+        if (uneven := (lengths != lengths[0, 0]).any(0)).any():
+            raise UserError(f"scene {scenes[uneven.argmax()]} has a path that is not {lengths[0, 0]} points long")
+        xy = np.stack([np.asarray(batch[name].flatten(), np.float64) for name in columns[:2]], -1)
+        yield _Chunk(scenes, tracks, _weights(batch, columns[2:]), xy.reshape(len(batch), -1, 2))
+
+
+def _weights(batch: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
+    """[rows]: the probabilities, or what stands in their place."""
+    if not columns:
+        return np.ones(len(batch))
+    if columns[0] != FOCAL_COLUMN:
+        return np.asarray(batch[columns[0]], np.float64)
+    return (
+        truths(batch, FOCAL_COLUMN).astype(np.float64) if FOCAL_COLUMN in batch.schema.names else np.zeros(len(batch))
+    )
 
 
 def _h5_chunks(path: Path) -> Iterator[_Chunk]:

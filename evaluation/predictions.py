@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data.spec import Spec
+from data.spec import AV1, Spec
 from data.vocabulary import Horizon
 from evaluation.forecast import FOCAL, Forecast
 from evaluation.path_table import ID_COLUMNS, VERSION, VERSION_KEY, PathTable
@@ -25,6 +25,7 @@ _SCHEMA = pa.schema(
     {VERSION_KEY: str(VERSION)},
 )
 _GROUP_ROWS = 1024
+_SUM_TOLERANCE = 0.01  # wide enough for probabilities that were rounded
 # What our own files say of themselves, in Parquet's metadata. Each key is optional.
 _JOINT, _DATA_SET, _OBS_LEN = b"lanecast_joint", b"lanecast_data_set", b"lanecast_obs_len"
 
@@ -48,6 +49,12 @@ class PredictionFile(PathTable):
         if scene_id not in self.scenes:
             raise UserError(f"{self.path} has no scene {scene_id}. Is it for another split?")
         tracks = self.read(scene_id)
+        for track, (paths, chances) in tracks.items():
+            if _has_copies(paths, chances):
+                raise UserError(
+                    f"{self.path} repeats rows of track {track or focal_id} in scene {scene_id}: its {len(chances)} "
+                    f"probabilities sum to {chances.sum():g}. The copies would push other modes out. Remove them."
+                )
         modes = np.arange(max(len(prob) for _, prob in tracks.values()))
         xy = np.array([paths[modes * (modes < len(paths))] for paths, _ in tracks.values()])
         prob = np.array([np.append(p, np.zeros(len(modes) - len(p))) for _, p in tracks.values()])
@@ -56,6 +63,16 @@ class PredictionFile(PathTable):
         # An official submission has no way to say that it is joint, but for its tracks' shared probabilities.
         joint = len(prob) > 1 and are_worlds(prob) if self.joint is None else self.joint
         return Forecast(scene_id, [track or focal_id for track in tracks], xy, prob, joint=joint)
+
+
+def _has_copies(paths: np.ndarray, prob: np.ndarray) -> bool:
+    """Whether one track's rows were written twice. A model may repeat a mode too, but its probabilities sum to 1."""
+    if abs(prob.sum() - 1) < _SUM_TOLERANCE:
+        return False
+    if len(prob) == AV1.modes and (prob == 1).all():  # six guesses with no probabilities, as Argoverse 1 allows
+        return False
+    rows = np.column_stack([prob, paths.reshape(len(paths), -1)])[prob > 0]
+    return len({row.tobytes() for row in rows}) < len(rows)
 
 
 @contextmanager

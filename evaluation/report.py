@@ -9,6 +9,7 @@ import numpy as np
 
 from data.vocabulary import Kind, Role
 from evaluation.intervals import bootstrap, differences, estimates
+from evaluation.official import OFFICIAL_NAMES
 from evaluation.scores import Scores
 from evaluation.truth import MANOEUVRES
 from utils.files import atomic, write_json
@@ -30,6 +31,8 @@ def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, 
         "k": scores.rules.k,
         "metrics": estimates(scores),
     }
+    official = OFFICIAL_NAMES.get(scores.data_ver, {})
+    report["official_names"] = {ours: theirs for ours, theirs in official.items() if ours in report["metrics"]}
     for column, labels in _GROUPS.items():
         groups = {label: scores.totals(scores.column(column) == i, _GROUP_METRICS) for i, label in enumerate(labels)}
         report[f"by_{column}"] = {label: bootstrap(totals) for label, totals in groups.items() if totals}
@@ -49,7 +52,11 @@ def format_report(report: dict[str, Any]) -> str:
         columns |= {label: other["metrics"], f"this minus {label}": other["difference"]}
     rows = [[name, *(cell(column.get(name)) for column in columns.values())] for name in report["metrics"]]
     rows += [[name, f"{value:.3f}", *[""] * (len(columns) - 1)] for name, value in report.get("evaluator", {}).items()]
-    parts = [table([[f"{report['scenes']} scenes", *columns], *rows])]
+    header = [f"{report['scenes']} scenes", *columns]
+    if official := report.get("official_names"):
+        header.append("the official scorer's")
+        rows = [[*row, official.get(row[0], "")] for row in rows]
+    parts = [table([header, *rows])]
     if "k" in report:
         parts[0] = f"{report['agents']} agents, each scored on its {report['k']} most probable modes\n{parts[0]}"
     for column in _GROUPS:

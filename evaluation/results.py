@@ -3,13 +3,14 @@
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from evaluation.coverage import Coverage
 from evaluation.evaluator import TrajPredictionEvaluator
 from evaluation.from_files import MAIN, Item, from_file
 from evaluation.predictions import PredictionFile, write_predictions
@@ -18,9 +19,20 @@ from evaluation.scores import Scores
 from evaluation.split import Split
 from evaluation.submission import submission_type, write_submission
 from utils.errors import UserError, some
-from utils.files import new_folder
+from utils.files import new_folder, remove_leftovers
+from utils.locks import FolderLock
 
 SCORE_FILES = ("metrics.json", "report.json", "scenes.csv")
+_PREDICTIONS = "predictions.parquet"
+
+
+@contextmanager
+def lock_results(folder: Path) -> Iterator[None]:
+    """The predictions and the scores in a folder belong together, so one eval.py writes there at a time."""
+    refusal = f"another eval.py is writing {folder}. Wait for it, or choose another --output_dir."
+    with FolderLock(folder / ".eval.lock", refusal):
+        remove_leftovers(folder, [_PREDICTIONS, *SCORE_FILES])
+        yield
 
 
 class Evaluation:
@@ -45,7 +57,7 @@ class Evaluation:
         if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
             split.store.read_whole_map()
         self.folder = args.output_dir or new_folder("eval")
-        self.predictions: Path | None = self.folder / "predictions.parquet"
+        self.predictions: Path | None = self.folder / _PREDICTIONS
         inputs = [path.resolve() for path in (*args.predictions, args.baseline, args.labels) if path]
         if inputs == [self.predictions.resolve()] and args.predictions:
             self.predictions = None  # a file is being scored in its own folder
@@ -63,8 +75,14 @@ class Evaluation:
             )
 
     def run(self, items: Iterator[Item], facts: Callable[[], dict[str, Any]] = dict) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with lock_results(self.folder):
+            self._score_and_write(items)
+            self.report(facts())
+
+    def _score_and_write(self, items: Iterator[Item]) -> None:
         args, split = self.args, self.split
-        any_joint = False
+        coverage = Coverage()
         with ExitStack() as files:
             submit = args.submission and files.enter_context(
                 write_submission(args.submission, split.whole_spec, split.scene_ids)
@@ -72,7 +90,7 @@ class Evaluation:
             write = self.predictions and files.enter_context(write_predictions(self.predictions, split.spec))
             for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
                 forecast = forecasts[MAIN]
-                any_joint |= bool(forecast.joint) and len(forecast.track_ids) > 1
+                coverage.add(truth, forecast)
                 if write:
                     write(forecast)
                 if submit:
@@ -82,9 +100,9 @@ class Evaluation:
                     forecasts["baseline"] = from_file(self.baseline, truth)
                 for label, one in forecasts.items() if split.labelled else ():
                     self.scores[label].add(truth, one)
-        if any_joint:
-            split.notes.append("these are joint worlds, so the single-agent metrics are of the focal agent in them")
-        self.report(facts())
+        split.notes += coverage.notes(self.scores[MAIN].rules.k if split.labelled else None)
+        if coverage.without_forecast:
+            split.left_out["agents without a forecast"] = coverage.without_forecast
 
     def report(self, facts: dict[str, Any]) -> None:
         notes, scores = self.split.notes, self.scores.pop(MAIN, None)
@@ -103,8 +121,10 @@ class Evaluation:
             print("{parameters:,} parameters; {latency_ms:.2f} ms a scene in batches of {batch_size}".format(**facts))
         for note in notes:
             print(f"note: {note}")
-        if self.args.submission:
+        if self.args.submission and self.split.is_whole:
             print(f"submission, validated: {self.args.submission}")
+        elif self.args.submission:
+            print(f"submission, NOT COMPLETE, for the reason noted above: {self.args.submission}")
         print(f"results for {len(self.split.scene_ids)} scenes: {self.folder}")
 
     def _describe_data(self) -> dict[str, Any]:

@@ -41,8 +41,9 @@ class Scores:
         if metric_types is None:
             metric_types = [resolve_role(reference, Metric) for reference in self.spec.metrics]
         self.metrics = [build(self.rules) for build in metric_types if joint or not build.multi_agent]
+        _leave_spare_names(self.metrics)
         self.metric_names = [name for metric in self.metrics for name in metric.names]
-        if unnamed := [type(metric).__name__ for metric in self.metrics if not metric.names]:
+        if unnamed := [type(metric).__name__ for metric in self.metrics if not (metric.names or metric.spare_names)]:
             raise UserError(f"the metric {some(unnamed)} has no `names`. List the keys that it gives.")
         taken = [*self.metric_names, *_RESERVED]
         if twice := {name for name in self.metric_names if taken.count(name) > 1}:
@@ -164,6 +165,15 @@ class Scores:
                 sums = np.bincount(scene[known], values[known], scenes)
                 totals[name] = sums, np.bincount(scene[known], minlength=scenes)
         return totals
+
+
+def _leave_spare_names(metrics: list[Metric]) -> None:
+    """A user's own metric keeps its key, even if a later release ships one of that name."""
+    claimed = {name for metric in metrics for name in metric.names if name not in metric.spare_names}
+    for metric in metrics:
+        if metric.spare_names:
+            left = claimed.intersection(metric.spare_names)
+            metric.names = tuple(name for name in dict.fromkeys(metric.names) if name not in left)
 
 
 def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> Columns:

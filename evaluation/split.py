@@ -8,11 +8,14 @@ import numpy as np
 from data.scene import Scene
 from data.spec import AV2
 from data.store import Store
-from data.vocabulary import Horizon, Kind, Role
+from data.vocabulary import Horizon, Role
 from data.window import crop
+from evaluation.labels import LabelFile
 from evaluation.path_table import PathTable
 from evaluation.truth import Truth, truth_of
 from utils.errors import UserError, some
+
+_MISSING = "missing from"
 
 
 class Split:
@@ -31,7 +34,7 @@ class Split:
         self.spec = self.whole_spec.cropped(*horizon or self.whole_spec.horizon)
         self.agents = agents or self.spec.agents
         self.data_ver, self.steps = self.spec.name, self.spec.pred_len
-        self.labels = PathTable(labels, ("gt_trajectory_x", "gt_trajectory_y")) if labels else None
+        self.labels = LabelFile(labels) if labels else None
         self.labelled = bool(self.labels or (store and store.labelled))
         self.notes: list[str] = list(store.notes) if store else []
         if self.spec != self.whole_spec:
@@ -44,10 +47,7 @@ class Split:
                 raise UserError(
                     f"{store.folder} holds scenes {some(twice)} twice. Remove the copies and preprocess again."
                 )
-            if store.skipped:
-                self.notes.append(
-                    f"{len(store.skipped)} broken scenes were skipped in preprocessing: {some(store.skipped, 3)}"
-                )
+            self.notes += store.gaps
             if self.labels:
                 self.match(self.labels)
         elif self.labels:
@@ -60,7 +60,7 @@ class Split:
         if file.steps != (self.whole_spec.pred_len if file is self.labels else self.steps):
             raise UserError(f"{file.path} has paths of {file.steps} steps, but these scenes are {self.spec}.")
         faults = {
-            "missing from": [name for name in self.scene_ids if name not in file.scenes],
+            _MISSING: [name for name in self.scene_ids if name not in file.scenes],
             "surplus in": [name for name in file.scenes if name not in self.scene_ids],
         }
         found = {f"{fault} {file.path}": names for fault, names in faults.items() if names}
@@ -72,18 +72,25 @@ class Split:
         self.notes += messages
         self.left_out |= found
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether nothing that the split should hold is known to be missing."""
+        has_gaps = self.store is not None and self.store.gaps
+        return not has_gaps and not any(where.startswith(_MISSING) for where in self.left_out)
+
     def scene(self, scene_id: str) -> Scene:
         assert self.store is not None
         return crop(self.store.find(scene_id), *self.spec.horizon)
 
     def truth(self, scene_id: str) -> Truth:
-        known = truth_of(self.scene(scene_id), self.agents) if self.store else None
+        if self.store is None:
+            assert self.labels is not None
+            return self.labels.truth(scene_id, self.steps, self.agents)
+        scene = self.scene(scene_id)
+        known = replace(truth_of(scene, self.agents), drivable_raster=self.store.drivable_raster(scene.city))
         if self.labels is None:
-            assert known is not None
             return known
-        paths = {track: rows[0, : self.steps] for track, (rows, _) in self.labels.read(scene_id).items()}
-        if known is None:
-            return self._from_labels(scene_id, paths)
+        paths = self.labels.paths(scene_id, self.steps)
         if missing := [
             t for t, role in zip(known.track_ids, known.role, strict=True) if role <= Role.SCORED and t not in paths
         ]:
@@ -94,13 +101,3 @@ class Split:
         xy = np.array([paths.get(track, np.zeros((self.steps, 2))) for track in known.track_ids])
         valid = np.repeat([[track in paths] for track in known.track_ids], self.steps, 1)
         return replace(known, xy=xy, valid=valid)
-
-    def _from_labels(self, scene_id: str, paths: dict[str, np.ndarray]) -> Truth:
-        if self.agents == "focal" and len(paths) > 1:
-            raise UserError(
-                f"the labels have several tracks in scene {scene_id}, and do not say which is focal. "
-                "Add --features_dir, or --agents scored."
-            )
-        role = np.full(len(paths), Role.FOCAL if self.agents == "focal" else Role.SCORED)
-        xy = np.array(list(paths.values()))
-        return Truth(scene_id, list(paths), np.full(len(paths), Kind.UNKNOWN), role, xy, np.ones(xy.shape[:2], bool))

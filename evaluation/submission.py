@@ -1,5 +1,6 @@
 """The official submission files. Each is read back and checked before it takes its name."""
 
+import io
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from evaluation.path_table import H5_NAME, VERSION, VERSION_KEY
 from evaluation.predictions import PredictionFile, Writer, write_parquet
 from evaluation.worlds import form_worlds
 from utils.errors import UserError, some
-from utils.files import atomic
+from utils.files import atomic, writing
 from utils.stored_names import resolve_role
 
 _TIE_BREAK = 1e-10
@@ -89,10 +90,12 @@ class Av1Submission(_ArgoverseSubmission):
             table.resize(start + rows[..., 0].size, 0)
             table[start:] = rows.reshape(-1, 4)
 
-        with h5py.File(path, "w") as file:
+        content = io.BytesIO()  # HDF5 crashes the process if the disk fills up under it
+        with h5py.File(content, "w") as file:
             table = file.create_dataset(H5_NAME, (0, 4), "f8", maxshape=(None, 4), chunks=(4096, 4), compression="gzip")
             table.attrs[VERSION_KEY.decode()] = VERSION
             yield add
+        path.write_bytes(content.getbuffer())
 
 
 class Av2Submission(_ArgoverseSubmission):
@@ -121,7 +124,7 @@ def write_submission(path: Path, data_ver: DataSet, scene_ids: Collection[str]) 
     submission = build(spec, scene_ids)
     with atomic(path) as scratch:
         with submission.writer(scratch) as add:
-            yield add
+            yield writing(path)(add)  # so that a full disk is not blamed on another file that is open
         try:
             submission.validate(scratch)
         except UserError as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from data.drivable_raster import DrivableRaster
 from data.scene import Scene, seen_throughout, select_agents
 from data.vocabulary import Role
 
@@ -26,6 +27,7 @@ class Truth:
     drivable: list[np.ndarray] = field(default_factory=list)  # polygons, each [points, 2]
     complete: np.ndarray | None = None  # [agents]: whether each is seen at every step; by default, every future one
     scene: Scene | None = None  # all of it, where it is at hand. Its positions are measured from its origin
+    drivable_raster: DrivableRaster | None = None  # in place of the polygons, where the source has a picture
 
     def take(self, rows: np.ndarray) -> "Truth":
         return replace(

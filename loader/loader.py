@@ -206,11 +206,23 @@ class Loader:
         build = self.config.named_class("net")
         if not issubclass(build, nn.Module):
             raise UserError(f"the network {self.config['net']['network']} is not a torch.nn.Module.")
+        self._adopt_keys_shown(build)
         model = build(self.config["net"], device)
         self.print(parameter_table(model))
         if self.checkpoint is not None:
             check_weights(model, self.checkpoint["state_dict"], self.checkpoint_path)
         return model
+
+    def _adopt_keys_shown(self, build: type) -> None:
+        """A network may know some of its keys from the shapes of a checkpoint's weights. `--set` has the last word."""
+        if self.checkpoint is None or not hasattr(build, "keys_shown_by"):
+            return
+        cfg = self.config.sections["net"]
+        given = {setting.partition("=")[0] for setting in getattr(self.args, "set", None) or ()}
+        for key, value in build.keys_shown_by(self.checkpoint["state_dict"], cfg).items():
+            if cfg.get(key) != value and f"net.{key}" not in given:
+                self.print(f"note: net.{key} is {value!r}, as the shapes in {self.checkpoint_path} show")
+                cfg[key] = value
 
     def get_model(self) -> Any:
         model = self.build_network(self.device)

@@ -10,6 +10,7 @@ from data.batch import Batch
 from evaluation.from_batch import Rows, target_rows
 from utils.devices import without_tf32
 from utils.errors import UserError
+from utils.memory import naming_scenes
 from utils.moved import moved_names
 from utils.tensors import to_device
 
@@ -26,10 +27,11 @@ def run_network(net: Any, batch: Any, device: torch.device, precision: str, wrap
 
     `wrapper` stands in for the network's own `forward`, as DDP's must in training.
     """
-    with without_tf32():
-        inputs = net.pre_process(batch)
-    with autocast(device, precision):
-        return (net if wrapper is None else wrapper)(inputs)
+    with naming_scenes(batch):
+        with without_tf32():
+            inputs = net.pre_process(batch)
+        with autocast(device, precision):
+            return (net if wrapper is None else wrapper)(inputs)
 
 
 def forecast_rows(net: Any, post_out: dict[str, Any], batch: Batch) -> Rows:

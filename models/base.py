@@ -28,6 +28,12 @@ class Forecaster(nn.Module):
     whole_map = False  # whether it reads `Batch.map`, or the source's details that come with it
     joint: bool | None = None  # whether mode k of all a scene's agents is one world; see `Forecast.joint`
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A subclass may predict worlds although its parent does not, so each class says `joint = False` for itself."""
+        super().__init_subclass__(**options)
+        if cls.joint is False and "joint" not in vars(cls):
+            cls.joint = None
+
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
         shared = SharedKeys.read(cfg)

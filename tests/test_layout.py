@@ -20,7 +20,11 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in [*ROOT.glob("*.py"), *(path for folder in LAYER_OF for path in (ROOT / folder).rglob("*.py"))]
 }
-CALLED_UPWARD = {("data.scene", "data.readers.argoverse"), ("data.scene", "data.readers.convert")}  # by Scene.from_*
+CALLED_UPWARD = {
+    ("data.scene", "data.readers.argoverse"),
+    ("data.scene", "data.readers.convert"),
+    ("data.scene", "data.readers.frame"),
+}  # by Scene.from_*
 
 
 def folder_of(module):

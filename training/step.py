@@ -13,6 +13,7 @@ from loader.pipeline import autocast, run_network
 from loader.sampler import Share
 from models.base import MeanLoss
 from utils.distributed import World
+from utils.memory import naming_scenes
 from utils.optimizer import Optimizer, WeightAverage
 
 
@@ -65,7 +66,7 @@ class Step:
         totals: dict[str, Tensor] = {}
         finite = []
         for micro, (batch, weight) in enumerate(zip(batches, share.weights, strict=True)):
-            with self._exchanging_gradients(micro == len(batches) - 1):
+            with self._exchanging_gradients(micro == len(batches) - 1), naming_scenes(batch):
                 out = self._forward(self.model, batch, number, micro)
                 losses = self._weighted_losses(out, batch, weight, step_counts)
                 loss = losses["loss"]

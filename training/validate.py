@@ -21,6 +21,7 @@ from loader.batches import Batches, scene_store, spec_of
 from loader.pipeline import Pipeline, autocast, forecast_rows, run_network
 from training.step import offers_terms
 from utils.distributed import World
+from utils.errors import some
 
 _FIGURES = 3
 
@@ -63,13 +64,15 @@ class SceneScores:
                 truth = truth.take(np.array([0]))
             self.scores.add(self._with_surroundings(truth), forecast)
 
-    def over_ranks(self, world: World) -> dict[str, float]:
+    def over_ranks(self, world: World, report: Callable[[str], None] = print) -> dict[str, float]:
         """All ranks call this together. A network that predicts the focal agent alone has no multi-agent metrics."""
         tables = world.gather(self.scores.table)
         self.scores.table = ScoreTable()
         for table in tables:
             self.scores.table.extend(table)
         values = self.scores.values()
+        if self.scores.table.not_finite:
+            report(f"warning: the forecast is not finite for scenes {some(self.scores.table.not_finite)}")
         if any(world.gather(self._focal_alone)):
             left_out = [name for metric in self.scores.metrics if metric.multi_agent for name in metric.names]
             values = {name: value for name, value in values.items() if name not in left_out}
@@ -78,7 +81,8 @@ class SceneScores:
     def _with_surroundings(self, truth: Truth) -> Truth:
         if self._store is None or truth.scene_id not in self._store.positions:
             return truth
-        return replace(truth, **surroundings(crop(self._store.find(truth.scene_id), *self.spec.horizon)))
+        scene = crop(self._store.find(truth.scene_id), *self.spec.horizon)
+        return replace(truth, **surroundings(scene), drivable_raster=self._store.drivable_raster(scene.city))
 
 
 def validated_agents(spec: Spec | None) -> str:
@@ -99,6 +103,7 @@ def validate(
     precision: str,
     progress: bool,
     interrupted: Callable[[], int] = lambda: 0,
+    report: Callable[[str], None] = print,
 ) -> dict[str, float]:
     """Ranks may have different numbers of batches, so they exchange nothing until the end. `loss_fn` may be None."""
     losses, evaluated = _Means(), _Means()
@@ -130,7 +135,7 @@ def validate(
     loss_means = losses.over_ranks(world)
     if offers_terms(loss_fn):
         loss_means["loss"] = sum(loss_means.values())
-    return loss_means | (scores.over_ranks(world) if scores else {}) | evaluated.over_ranks(world)
+    return loss_means | (scores.over_ranks(world, report) if scores else {}) | evaluated.over_ranks(world)
 
 
 @torch.no_grad()

@@ -168,6 +168,7 @@ def export_flags() -> argparse.ArgumentParser:
     add("--model_path", required=True, metavar="CKPT")
     add("--shipped_only", action="store_true", help=_SHIPPED_ONLY)
     add("--output", type=Path, required=True, metavar="FILE")
+    add("--masks", action="store_true", help="add the input lane_valid, for lanes that are padded to a fixed size")
     return parser
 
 

@@ -60,6 +60,11 @@ NAMES = {
         "Reader": "data.readers.source:CityReader",
         "SPLIT_FOLDERS": "data.readers.folders:SPLIT_FOLDERS",
     },
+    "data.readers.av1_map": {
+        "CITY_CODES": "data.readers.av1_files:CITY_CODES",
+        "map_name": "data.readers.av1_files:map_name",
+    },
+    "data.readers.convert": {"from_dataframe": "data.readers.frame:from_dataframe"},
     "data.vocabulary": {"HORIZONS": "data.spec:HORIZONS"},
     "evaluation.report": {
         "Estimates": "evaluation.intervals:Estimates",

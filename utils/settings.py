@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_ori
 import msgspec
 
 from utils.checkpoint import plain
-from utils.errors import UserError, nearest
+from utils.errors import UserError, nearest, some
 
 _LARGEST = 1e38  # about the most that float32 holds
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -61,6 +61,9 @@ def _checked(name: str, value: Any, wanted: Any) -> Any:
     try:
         return msgspec.convert(value, wanted)
     except msgspec.ValidationError as error:
-        is_choice = get_origin(wanted) is Literal
-        advice = nearest(str(value), map(str, get_args(wanted))) if is_choice else f"{error}."
+        advice = f"{error}."
+        if get_origin(wanted) is Literal:
+            choices = [str(choice) for choice in get_args(wanted)]
+            is_typo = isinstance(value, str) and value not in choices
+            advice = nearest(value, choices) if is_typo else f"Choose from: {some(map(repr, get_args(wanted)))}."
         raise UserError(f"{name} is {value!r}. {advice}") from None

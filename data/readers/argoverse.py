@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
+from data.drivable_raster import DrivableRaster
 from data.readers.av1 import read_sequence
-from data.readers.av1_map import CITY_CODES, CityMap, map_name, read_city
+from data.readers.av1_files import ANY_MAP, find_map, map_files, map_name, read_raster
+from data.readers.av1_map import CityMap, read_city
 from data.readers.av2 import read_scenario
 from data.readers.folders import fingerprint_of, refuse_archives, split_folders, stamp, walk
 from data.readers.source import Download, Source
@@ -36,7 +38,7 @@ class RawReader:
         return read_sequence(path, self.city_map) if path.suffix.lower() == ".csv" else read_scenario(path)
 
     def city_map(self, city: str) -> CityMap:
-        found = _load_city(self.map_dir, city, stamp(self.map_dir / map_name(city)))
+        found = _load_city(self.map_dir, city, stamp(find_map(self.map_dir, city)))
         if isinstance(found, str):
             raise UserError(found)
         return found
@@ -48,6 +50,9 @@ class RawReader:
         road_map = self.city_map(city).road_map
         assert road_map is not None
         return road_map
+
+    def city_raster(self, city: str) -> DrivableRaster | None:
+        return read_raster(find_map(self.map_dir, city), city)
 
 
 @lru_cache(maxsize=4)
@@ -71,7 +76,7 @@ class RawSplit:
     def fingerprint(self, items: list[str]) -> str:
         files = [self.folder / item for item in items]
         if self.data_ver == "av1":
-            files += sorted(path for code in CITY_CODES.values() for path in self.map_dir.glob(f"*{code}*"))
+            files += map_files(self.map_dir)
         else:
             files += [f.with_name(f"log_map_archive_{f.stem.removeprefix('scenario_')}.json") for f in files]
         return fingerprint_of(files)
@@ -93,7 +98,8 @@ def _scan(folder: Path, map_dir: Path | None) -> RawSplit:
         refuse_archives(folder, "no scenes")
         raise UserError(f"{folder} holds no Argoverse 1 (*.csv) or Argoverse 2 (scenario_*.parquet) files.")
     maps = map_dir or find_maps(folder)
-    if not scenarios and not any((maps / map_name(city)).is_file() for city in CITY_CODES):
+    if not scenarios and not any(maps.glob(ANY_MAP)):
+        refuse_archives(folder.parent, "no map_files", "*map*")
         raise UserError(f"no Argoverse 1 map such as {maps / map_name('PIT')}. Name their folder with --map_dir.")
     seen: dict[str, str] = {}
     for item in items:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from data import limits
 from data.readers.av1_csv import read_table
-from data.readers.av1_map import CITY_CODES, CORE_RANGE_M, CityMap
+from data.readers.av1_map import CORE_RANGE_M, CityMap
 from data.readers.reading import blame, labels, numbers
 from data.scene import Scene
 from data.spec import AV1
@@ -25,8 +25,10 @@ def read_sequence(path: Path, city_map: Callable[[str], CityMap]) -> Scene:
         rows = _rows(table)
         origin, tracks = build_tracks(rows, HORIZON)
         cities = sorted({name.upper() for name in labels(table, "CITY_NAME")[0]})
-        if len(cities) != 1 or cities[0] not in CITY_CODES:
-            raise UserError(f"CITY_NAME is {some(map(repr, cities))}, not one of MIA and PIT: is the file truncated?")
+        if len(cities) != 1:
+            raise UserError(
+                f"CITY_NAME is {some(map(repr, cities))}, where a sequence has one city: is the file truncated?"
+            )
         city = city_map(cities[0])
     now = tracks.last_seen(HORIZON.obs_len)
     pieces, core = city.select(origin + now)
@@ -74,5 +76,10 @@ def _steps(timestamps: np.ndarray, track: np.ndarray) -> np.ndarray:
     # A rounded clock can leave exactly 20 values by chance, but they then span the whole five seconds.
     if len(times) == sum(HORIZON) or (len(times) == HORIZON.obs_len and not (merged and np.ptp(times) > 4)):
         return step
+    if len(times) > sum(HORIZON):
+        raise UserError(
+            f"{len(times)} distinct timestamps, where a sequence has 50. Cut a longer recording into files of 50, "
+            "or into scenes with Scene.from_dataframe(tracks, now=...), as docs/own_data.md shows"
+        )
     cause = "were they rounded until steps merged? Use the original file" if merged else "is the file truncated?"
     raise UserError(f"{len(times)} distinct timestamps, where a sequence has 50 (20 without labels): {cause}")

@@ -1,6 +1,5 @@
 """Argoverse 1 city maps."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.parsers import expat
@@ -10,21 +9,20 @@ import numpy as np
 from data import limits
 from data.lanes import Polylines, cut_lanes, known_links
 from data.map_builder import MapBuilder
+from data.readers.av1_files import find_map, read_boxes
 from data.readers.reading import blame
 from data.road_map import Element, Link, Part, RoadMap
 from data.scene import Lanes
 from data.spec import AV1
 from data.vocabulary import Flag
 from utils.errors import UserError
+from utils.moved import moved_names
 
-CITY_CODES = {"MIA": "MIA_10316", "PIT": "PIT_10314"}
+__getattr__ = moved_names(__name__)
 CORE_RANGE_M = 80.0
 AGENT_RANGE_M = 60.0
 _HALF_LANE_M = 1.9
-
-
-def map_name(city: str) -> str:
-    return f"pruned_argoverse_{CITY_CODES[city]}_vector_map.xml"
+_PAIRS_AT_ONCE = 2**21  # of an agent and a piece, which bounds the memory
 
 
 class CityMap:
@@ -53,8 +51,11 @@ class CityMap:
         rest = near[~core]
         middle = self.lanes.xy[rest, 5] - agents_xy[0]
         offsets = agents_xy - agents_xy[0]
-        squared = np.square(middle[:, 0] - offsets[:, :1]) + np.square(middle[:, 1] - offsets[:, 1:])
-        pieces = np.concatenate([near[core], rest[(squared < AGENT_RANGE_M**2).any(0)]])
+        is_near = np.zeros(len(rest), bool)
+        for block in np.array_split(offsets, 1 + len(offsets) * len(rest) // _PAIRS_AT_ONCE):
+            squared = np.square(middle[:, 0] - block[:, :1]) + np.square(middle[:, 1] - block[:, 1:])
+            is_near |= (squared < AGENT_RANGE_M**2).any(0)
+        pieces = np.concatenate([near[core], rest[is_near]])
         return pieces.astype(np.int32), int(core.sum())
 
 
@@ -83,9 +84,7 @@ class _Way:
 
 
 def read_city(map_dir: Path, city: str) -> CityMap:
-    path = map_dir / map_name(city)
-    if not path.is_file():
-        raise UserError(f"the map {path} is missing; --map_dir names the folder that holds it")
+    path = find_map(map_dir, city)
     with blame(path):
         nodes, ways = _parse(limits.read_bytes(path, limits.CITY_BYTES))
         try:
@@ -102,7 +101,7 @@ def read_city(map_dir: Path, city: str) -> CityMap:
     first = np.cumsum(counts) - counts
     low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
     widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
-    official = _official_boxes(map_dir, city)
+    official = read_boxes(path, city)
     boxes = np.array([official.get(name, box) for name, box in zip(ids, widened, strict=True)])
     return CityMap(lanes, boxes[lane], road_map, lane)
 
@@ -119,21 +118,6 @@ def _road_map(ways: list[_Way], centrelines: list[np.ndarray], flags: np.ndarray
             if way.tags.get(key, "none") != "none":
                 builder.add_link(kind, way.tags[key])
     return builder.build()
-
-
-def _official_boxes(map_dir: Path, city: str) -> dict[str, np.ndarray]:
-    table = map_dir / f"{CITY_CODES[city]}_halluc_bbox_table.npy"
-    index = map_dir / f"{CITY_CODES[city]}_tableidx_to_laneid_map.json"
-    if not (table.is_file() and index.is_file()):
-        return {}
-    with blame(table):
-        limits.at_most(limits.CITY_BYTES, table.stat().st_size, "bytes")
-        boxes = np.array(np.lib.format.open_memmap(table, "r"), np.float64).reshape(-1, 4)
-    with blame(index):
-        rows = json.loads(limits.read_bytes(index, limits.CITY_BYTES))
-        if not isinstance(rows, dict) or any(not 0 <= int(row) < len(boxes) for row in rows):
-            raise UserError(f"it does not index the {len(boxes)} rows of {table.name}")
-        return {str(lane): boxes[int(row)] for row, lane in rows.items()}
 
 
 def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float, float]], list[_Way]]:

@@ -8,19 +8,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from data import limits
+from data.readers.av2_clock import first_step, from_step, times_from_step
 from data.readers.av2_map import Archive, build_road_map, read_archive
 from data.readers.av2_pieces import lane_pieces, polygons
-from data.readers.reading import blame, labels, numbers, require_columns
+from data.readers.parquet import read_batches, unpacked_bytes
+from data.readers.reading import blame, labels, numbers, require_columns, require_distinct
 from data.scene import Scene, Tracks
 from data.spec import AV2
-from data.tracks import Rows, build_tracks, with_core
-from data.vocabulary import Kind, Role
+from data.tracks import Rows, build_tracks, kinds_of, with_core
+from data.vocabulary import Role
 from utils.errors import UserError
 
 HORIZON = AV2.horizon
 VALUES = ("position_x", "position_y", "heading", "velocity_x", "velocity_y")
 _REQUIRED = ("track_id", "object_type", "object_category", "timestep", *VALUES)
-_OPTIONAL = ("scenario_id", "focal_track_id", "city")
+_OPTIONAL = ("scenario_id", "focal_track_id", "city", "observed", "num_timestamps")
 _CLOCK = ("start_timestamp", "end_timestamp")  # in nanoseconds
 _CORE_LANE_RANGE_M = 20.0
 
@@ -29,9 +31,12 @@ def read_scenario(path: Path) -> Scene:
     name = path.stem.removeprefix("scenario_")
     with blame(path):
         table = _read_table(path)
-        origin, tracks = build_tracks(rows_of(table), HORIZON)
         scene_id, city = _first(table, "scenario_id") or name, _first(table, "city")
-        timestamps_s = _timestamps_s(table)
+        timestamps = _count_timestamps(table)
+        first = first_step(table, timestamps)
+        origin, tracks = build_tracks(rows_of(from_step(table, first, scene_id)), HORIZON)
+        times_ns = _times_ns(table, timestamps)
+    timestamps_s = None if times_ns is None else times_from_step(times_ns, first)
     map_path = path.with_name(f"log_map_archive_{name}.json")
     archive = read_archive(map_path)
     with blame(map_path):
@@ -58,7 +63,7 @@ def rows_of(table: pa.Table) -> Rows:
         ids=ids,
         track=track,
         step=numbers(table, "timestep"),
-        kind=np.array([Kind.parse(name) for name in types])[type_index],
+        kind=kinds_of(types)[type_index],
         role=role,
         ego=np.array([name == "AV" for name in ids])[track],
         values=np.stack([numbers(table, name) for name in VALUES], 1),
@@ -74,12 +79,16 @@ def _read_table(path: Path) -> pa.Table:
     limits.at_most(limits.ROWS, metadata.num_rows, "rows")
     unpacked = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
     limits.at_most(limits.UNPACKED_BYTES, unpacked, "bytes when unpacked")
-    stored = {name.lower(): name for name in metadata.schema.names}
-    require_columns(stored, _REQUIRED)
-    wanted = [name for name in (*_REQUIRED, *_OPTIONAL, *_CLOCK) if name in stored]
-    texts = [stored[name] for name in ("track_id", "object_type", *_OPTIONAL) if name in stored]
-    file = pq.ParquetFile(source, metadata=metadata, read_dictionary=texts, pre_buffer=False)
-    table = file.read([stored[name] for name in wanted], use_threads=False)
+    paths = [metadata.schema.column(number).path for number in range(metadata.num_columns)]
+    require_columns([path.lower() for path in paths], _REQUIRED)
+    wanted = [path for path in paths if path.lower() in (*_REQUIRED, *_OPTIONAL, *_CLOCK)]
+    require_distinct(wanted, [path.lower() for path in wanted])
+    batches, unpacked = [], 0
+    for batch in read_batches(source, metadata, wanted, limits.ROWS):
+        unpacked += unpacked_bytes(batch)
+        limits.at_most(limits.UNPACKED_BYTES, unpacked, "bytes when unpacked")
+        batches.append(batch)
+    table = pa.Table.from_batches(batches)
     return table.rename_columns([name.lower() for name in table.column_names])
 
 
@@ -91,13 +100,20 @@ def _first(table: pa.Table, name: str) -> str:
     return value.decode() if isinstance(value, bytes) else "" if value is None else str(value)
 
 
-def _timestamps_s(table: pa.Table) -> np.ndarray | None:
+def _count_timestamps(table: pa.Table) -> int:
+    stated = _first(table, "num_timestamps")
+    count = int(stated) if stated.isdecimal() else AV2.steps
+    limits.at_most(limits.ROWS, count, "timestamps")
+    return count
+
+
+def _times_ns(table: pa.Table, count: int) -> np.ndarray | None:
     """The file has only its first and last time. None if they are absent, or not numbers."""
     try:
         start_ns, end_ns = (float(_first(table, name)) for name in _CLOCK)
     except ValueError:
         return None
-    return np.linspace(start_ns, end_ns, AV2.steps) / 1e9
+    return np.linspace(start_ns, end_ns, count)
 
 
 def _near_a_lane(tracks: Tracks, points: np.ndarray) -> np.ndarray:

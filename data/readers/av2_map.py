@@ -1,5 +1,7 @@
 """Argoverse 2 maps, one a scenario."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,9 +68,12 @@ def read_archive(path: Path) -> Archive:
         raise UserError(f"{path}: the scenario's map is missing")
     with blame(path):
         raw = limits.read_bytes(path, limits.SCENE_BYTES)
+        with suppress(msgspec.DecodeError):
+            return _DECODER.decode(raw)
         try:
-            return _DECODER.decode(raw if raw.startswith(b'{"') else decode(raw))
-        except msgspec.DecodeError as error:
+            content = json.loads(decode(raw), parse_constant=lambda _: None)  # Python writes NaN for a missing height
+            return msgspec.convert(content, Archive, strict=False)
+        except (json.JSONDecodeError, msgspec.ValidationError) as error:
             raise UserError(f"truncated, or not an Argoverse 2 map ({error})") from error
 
 

@@ -35,9 +35,9 @@ def split_folders(root: Path, mode: str | None) -> dict[str, Path]:
     return folders
 
 
-def refuse_archives(folder: Path, lack: str) -> None:
+def refuse_archives(folder: Path, lack: str, pattern: str = "*") -> None:
     """For a folder that lacks what a reader needs. Often the download is there, and has not been unpacked."""
-    nearby = [*folder.glob("*"), *folder.glob("*/*")]
+    nearby = [*folder.glob(pattern), *folder.glob(f"*/{pattern}")]
     if archives := sorted(path.relative_to(folder) for path in nearby if path.name.lower().endswith(_ARCHIVES)):
         raise UserError(f"{folder} has {lack}, but it has the archives {some(archives)}. Unpack them first.")
 

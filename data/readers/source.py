@@ -41,7 +41,10 @@ class Reader(Protocol):
 
 
 class CityReader(Reader, Protocol):
-    """A reader of scenes that share a city's map, which the store then holds once."""
+    """A reader of scenes that share a city's map, which the store then holds once.
+
+    It may also have `city_raster(city)`, which gives the city's `DrivableRaster`, or None.
+    """
 
     def city_lanes(self, city: str) -> Lanes:
         """What a scene's `city_pieces` index."""

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from data.drivable_raster import DrivableRaster
 from data.road_map import RoadMap
 from data.scene import DETAILS, Scene
 
@@ -52,7 +53,7 @@ def with_details(scene: Scene, details: Details, city_map: Callable[[str], RoadM
     return replace(scene, tracks=tracks, map=road_map, timestamps_s=details.timestamps_s)
 
 
-def pack(records: Sequence[Details | RoadMap]) -> pa.Table:
+def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:
     """One row a record."""
     rows = []
     for record in records:

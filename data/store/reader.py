@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from data.drivable_raster import DrivableRaster
 from data.road_map import RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
@@ -76,8 +77,9 @@ class Store:
             self._cities: dict[str, Entry] = manifest["cities"]
             self._files = [shard for shard in manifest["shards"] if shard["scenes"]]
             self._details: dict[str, Entry] = manifest.get("details", {})  # by the name of the file that each adds to
+            self._raster_files: dict[str, Entry] = manifest.get("rasters", {})  # by city
             self._starts = [0, *itertools.accumulate(shard["scenes"] for shard in self._files)]
-            core = [*self._files, *self._cities.values()]
+            core = [*self._files, *self._cities.values(), *self._raster_files.values()]
             paths = {entry["file"]: self.folder / entry["file"] for entry in [*core, *self._details.values()]}
             self._contents = {name: map_file(path) for name, path in paths.items() if path.is_file()}
             _require_unchanged(self.folder, self.fingerprint)
@@ -88,6 +90,7 @@ class Store:
         self._detail_shards: dict[str, pa.Table] = {}
         self._lanes: dict[str, Lanes] = {}
         self._road_maps: dict[str, RoadMap] = {}
+        self._rasters: dict[str, DrivableRaster] = {}
         self.whole_map = False
         if whole_map:
             self.read_whole_map()
@@ -128,7 +131,7 @@ class Store:
         scene = decode(row, self.spec, self._city_lanes)
         if not self.whole_map:
             return scene
-        details = self._read_details(name, within, Details)
+        details = self._unpack(self._details[name], within, Details)
         if details.scene_id != scene.id:
             raise self._damaged(f"the details of {name} are those of other scenes")
         scene = with_details(scene, details, self._city_road_map)
@@ -149,6 +152,11 @@ class Store:
             raise UserError(f"{self.folder} has no scene {scene_id}. {nearest(scene_id, self.positions)}")
         return self[self.positions[scene_id]]
 
+    def drivable_raster(self, city: str) -> DrivableRaster | None:
+        if city in self._raster_files and city not in self._rasters:
+            self._rasters[city] = self._unpack(self._raster_files[city], 0, DrivableRaster)
+        return self._rasters.get(city)
+
     def _shard(self, number: int) -> _Shard:
         if number not in self._shards:
             name = self._files[number]["file"]
@@ -168,11 +176,11 @@ class Store:
 
     def _city_road_map(self, city: str) -> RoadMap:
         if city not in self._road_maps:
-            self._road_maps[city] = self._read_details(self._cities[city]["file"], 0, RoadMap)
+            self._road_maps[city] = self._unpack(self._details[self._cities[city]["file"]], 0, RoadMap)
         return self._road_maps[city]
 
-    def _read_details(self, added_to: str, row: int, record_type: type) -> Any:
-        name = self._details[added_to]["file"]
+    def _unpack(self, entry: Entry, row: int, record_type: type) -> Any:
+        name = entry["file"]
         try:
             if name not in self._detail_shards:
                 self._detail_shards[name] = _as_table(self._contents[name])

@@ -14,7 +14,7 @@ from data.vocabulary import SYNTHETIC_CITY
 from utils.errors import UserError, some
 
 JOURNAL = ".journal.json"
-_OURS = re.compile(r"(details-)?(shard-\d{5}|city-\w+)\.arrow|manifest\.json|unfinished\.json")
+_OURS = re.compile(r"(details-|raster-)?(shard-\d{5}|city-.+)\.arrow|manifest\.json|unfinished\.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
 from data.store.record import encode_city
 from data.store.replacing import JOURNAL, read_json, refuse_loss, refuse_other_files
 from data.store.task import TaskResult, read_task
-from utils.files import atomic, remove_leftovers, write_json
+from utils.files import atomic, file_name, remove_leftovers, write_json
 from utils.locks import FolderLock
 from utils.workers import map_in_order
 
@@ -148,12 +148,14 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
 
     reader = cast(CityReader, source.reader())
     details = {shard["entry"]["file"]: shard["details"] for shard in shards}
-    cities = {}
+    cities, rasters = {}, {}
     for city in sorted({city for shard in shards for city in shard["cities"]}):
-        path = folder / f"city-{city}.arrow"
+        path = folder / f"city-{file_name(city)}.arrow"
         cities[city] = _write_table(path, encode_city(reader.city_lanes(city)))
         if any(city in shard["mapped_cities"] for shard in shards):
             details[path.name] = _write_table(_details_path(path), pack([reader.city_road_map(city)]))
+        if hasattr(reader, "city_raster") and (raster := reader.city_raster(city)) is not None:
+            rasters[city] = _write_table(path.with_name(f"raster-{path.name}"), pack([raster]))
     manifest = _header(source) | {
         "scenes": scenes,
         "split_scenes": whole_count(source),
@@ -165,6 +167,7 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
         "shards": entries,
         "cities": cities,
         "details": details,
+        "rasters": rasters,
     }
     write_json(folder / MANIFEST, manifest)
     (folder / UNFINISHED).unlink(missing_ok=True)

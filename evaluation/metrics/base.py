@@ -23,6 +23,7 @@ class Metric:
     """It gives rows for each scene, and then reduces the rows of all scenes, so no split into ranks changes it."""
 
     names: tuple[str, ...] = ()  # the keys that `reduce` gives
+    spare_names: tuple[str, ...] = ()  # those of them that it leaves to any other metric that gives them too
     higher_is_better = False
     multi_agent = False  # whether it judges a scene's scored agents together; `--agents focal` then leaves it out
     whole_map = False  # whether it reads `truth.scene.map`, or the details that come with it

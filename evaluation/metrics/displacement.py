@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from data.spec import AV1, DataSet
+from data.spec import AV1, AV2, DataSet
 from evaluation.forecast import Forecast, most_probable
-from evaluation.metrics.base import MISS_M, AgentMetric, Columns
+from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Rules
 from evaluation.truth import Truth
 from utils.masks import last_seen
 
@@ -20,15 +20,25 @@ def _keys(*names: str) -> tuple[str, ...]:
 class Displacement(AgentMetric):
     """The best mode is the one with the lowest final error, as in Argoverse."""
 
-    names = _keys("minade", "minfde", "mr", "brier_fde", "lowest_ade")
+    spare_names = _keys("brier_ade")
+    names = _keys("minade", "minfde", "mr", "brier_fde", "lowest_ade") + spare_names
 
     def rows(self, truth: Truth, forecast: Forecast) -> Columns:
         columns = _displacement(forecast.xy, forecast.prob, truth.xy, truth.valid, self.rules.k, self.rules.miss_m)
-        return {name: columns[name] for name in self.names}
+        return self._choose(columns)
+
+    def _choose(self, columns: Columns) -> Columns:
+        return {name: columns[name] for name in self.names if name in columns}
 
 
 class Av1Displacement(Displacement):
-    names = _keys("minade", "minfde", "mr", "brier_fde", "p_fde", "lowest_ade")
+    """Argoverse 1's scorer takes every figure from the best mode. Argoverse 2's takes `brier_ade` from another."""
+
+    spare_names = _keys("brier_ade", "p_ade", "p_mr")
+    names = _keys("minade", "minfde", "mr", "brier_fde", "p_fde", "lowest_ade") + spare_names
+
+    def _choose(self, columns: Columns) -> Columns:
+        return super()._choose(columns | {"brier_ade_k": columns["brier_minade_k"]})
 
 
 class SeparateDisplacement(Displacement):
@@ -49,7 +59,12 @@ def errors_m(xy: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> tuple[np.n
 
 def metric_names(data_ver: DataSet) -> list[str]:
     """The keys of `agent_metrics`."""
-    return list((Av1Displacement if data_ver in (AV1, AV1.name) else Displacement).names)
+    return list(_metric_for(data_ver).names)
+
+
+def _metric_for(data_ver: DataSet) -> Displacement:
+    is_av1 = data_ver in (AV1, AV1.name)
+    return Av1Displacement(Rules(AV1, MODES)) if is_av1 else Displacement(Rules(AV2, MODES))
 
 
 def agent_metrics(
@@ -66,7 +81,7 @@ def agent_metrics(
     [agents, modes, steps, 2], [agents, modes], [agents, steps, 2], [agents, steps] -> one value an agent.
     """
     columns = _displacement(xy, prob, truth, valid, k, miss_m)
-    return {name: columns[name] for name in metric_names(data_ver)}
+    return _metric_for(data_ver)._choose(columns)
 
 
 def _displacement(
@@ -76,15 +91,23 @@ def _displacement(
     mean, final = errors_m(xy, truth, valid)
     columns: Columns = {}
     for suffix, count in (("1", 1), ("k", k)):
-        best = np.arange(len(prob)), final[:, :count].argmin(1)
-        final_m = final[best]
-        best_prob = prob[best] / prob[:, :count].sum(1)
+        agents = np.arange(len(prob))
+        share = prob[:, :count] / prob[:, :count].sum(1, keepdims=True)
+        best = agents, final[:, :count].argmin(1)
+        closest = agents, mean[:, :count].argmin(1)
+        missed = np.where(np.isnan(final[best]), np.nan, final[best] > miss_m)
+        brier = (1 - share[best]) ** 2
+        surprise = -np.log(np.maximum(share[best], _LEAST_PROBABILITY))
         columns |= {
             f"minade_{suffix}": mean[best],
-            f"minfde_{suffix}": final_m,
-            f"mr_{suffix}": np.where(np.isnan(final_m), np.nan, final_m > miss_m),
-            f"brier_fde_{suffix}": final_m + (1 - best_prob) ** 2,
-            f"p_fde_{suffix}": final_m - np.log(np.maximum(best_prob, _LEAST_PROBABILITY)),
-            f"lowest_ade_{suffix}": mean[:, :count].min(1),
+            f"minfde_{suffix}": final[best],
+            f"mr_{suffix}": missed,
+            f"brier_fde_{suffix}": final[best] + brier,
+            f"brier_minade_{suffix}": mean[best] + brier,
+            f"p_fde_{suffix}": final[best] + surprise,
+            f"p_ade_{suffix}": mean[best] + surprise,
+            f"p_mr_{suffix}": np.maximum(missed, 1 - share[best]),
+            f"lowest_ade_{suffix}": mean[closest],
+            f"brier_ade_{suffix}": mean[closest] + (1 - share[closest]) ** 2,
         }
     return columns

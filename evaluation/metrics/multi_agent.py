@@ -8,6 +8,8 @@ from evaluation.metrics.displacement import errors_m
 from evaluation.truth import Truth
 from evaluation.worlds import COLLISION_M, collide, form_worlds
 
+_AGENTS_AT_ONCE = 64  # which bounds the memory
+
 
 class WorldErrors(Metric):
     """The `world_` errors have one row a scene, and the `actor_` shares one row a track."""
@@ -36,13 +38,23 @@ def _best_world(
     known = valid.any(1)
     mean, final = errors_m(worlds[known], truth[known], valid[known])  # each [known agents, worlds]
     best = final.mean(0).argmin()
-    paths = worlds[:, best]
-    others = ~np.eye(len(paths), dtype=bool)
     final_m = final[:, best].mean(keepdims=True)
     return {
         "world_minade": mean[:, best].mean(keepdims=True),
         "world_minfde": final_m,
         "world_brier_fde": final_m + (1 - prob[best]) ** 2,
         "actor_mr": final[:, best] > miss_m,
-        "actor_cr": (collide(paths[:, None], paths, collision_m) & others).any(1),
+        "actor_cr": _collides_with_another(worlds[:, best], collision_m),
     }
+
+
+def _collides_with_another(paths: np.ndarray, collision_m: float) -> np.ndarray:
+    """[agents, steps, 2] -> [agents]."""
+    pairs = np.concatenate(
+        [
+            collide(paths[start : start + _AGENTS_AT_ONCE, None], paths, collision_m)
+            for start in range(0, len(paths), _AGENTS_AT_ONCE)
+        ]
+    )
+    np.fill_diagonal(pairs, False)
+    return np.asarray(pairs.any(1))

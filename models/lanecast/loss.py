@@ -18,7 +18,12 @@ class LanecastLoss(MeanLoss):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.settings = LanecastLossSettings.read(cfg)
+        LanecastLossSettings.read(cfg)  # which refuses a wrong value now
+
+    @property
+    def settings(self) -> LanecastLossSettings:
+        """Read afresh, since a program may change `cfg` as training goes on."""
+        return LanecastLossSettings.read(self.cfg)
 
     def counts(self, data: Batch) -> Tensor:
         return self._weights(data).sum().repeat(3)

@@ -85,6 +85,7 @@ class Lanecast(Forecaster):
         self.register_buffer("lenses", torch.tensor(settings.lenses).float().view(-1, 2), persistent=False)
 
     def build_inputs(self, data: Batch) -> Tensors:
+        self.settings = LanecastSettings.read(self.cfg)  # a program may have changed the dict, say its temperature
         lanes = data.lane_xy, data.lane_flags, data.lane_valid
         focal = first_rows(data.target_counts, self.device)
         return self.look(data.observed, data.kind, data.ego, lanes, data.targets, focal)

@@ -28,6 +28,7 @@ Lanes = tuple[Tensor, Tensor, Tensor]  # a batch's lane_xy, lane_flags and lane_
 Config = dict[str, Any] | LanecastSettings
 _EXTRA_REACH_M = 5.0  # beyond where its present speed takes a target
 _PRESENT_S = 0.3  # an agent that was seen so lately can be a neighbour
+_PAIRS_AT_ONCE = 2**23  # of a target and a lane piece: more than a usual batch has, and about 400 MB
 
 
 def own_channels(cfg: Config) -> int:
@@ -44,22 +45,20 @@ def build_views(
     lens     [targets, 2]: test-time augmentation, as factors along and across each target's heading
     """
     settings = LanecastSettings.read(cfg)
-    lane_xy, lane_flags, lane_valid = lanes
+    lane_xy, lane_flags, _ = lanes
     scene, agent = targets.unbind(1)
     everyone = motion_of(observed, kind, ego, settings)
     motion = Motion(*(values[scene, agent] for values in everyone))
 
-    # Each target's frame, and the stretch of road that it may cover.
-    around = LanesAround(lane_xy, lane_valid, scene, motion.now)
-    heading = motion.facing if settings.use_heading else travel_heading(motion, *around.nearest_course())
+    # Each target's frame, the stretch of road that it may cover, and the lane pieces nearest to that.
     reach_m = length(motion.velocity) * settings.horizon_s + _EXTRA_REACH_M
+    heading, pieces = _search_lanes_in_blocks(lanes, scene, motion, reach_m, settings)
     frame = frame_of(heading)
     view = frame * lens[:, None]
     velocity = (motion.velocity[:, None] @ view)[:, 0]
     viewers = Targets(scene, agent, motion, view, lens[:, 1] < 0, velocity)
 
-    # The lane pieces and the agents nearest to that stretch.
-    pieces = around.ahead(heading, reach_m, settings.n_lanes)
+    # Those pieces, and the agents nearest to the same stretch, as the target sees them.
     points = lane_points(viewers, pieces, lane_xy)
     agents = _nearest_agents(viewers, everyone, observed.valid, heading, reach_m, settings)
     neighbours = neighbour_features(viewers, agents, everyone, observed.valid)
@@ -80,6 +79,34 @@ def build_views(
         "frame": frame,  # [targets, 2, 2]
         "index": targets,
     }
+
+
+def _search_lanes_in_blocks(
+    lanes: Lanes, scene: Tensor, motion: Motion, reach_m: Tensor, settings: LanecastSettings
+) -> tuple[Tensor, Choice]:
+    """A few targets at a time in a very large scene, so that the memory does not grow with targets times pieces."""
+    pieces = lanes[0].shape[1]
+    if torch.compiler.is_compiling() or len(scene) * pieces <= _PAIRS_AT_ONCE:  # an exported graph has no loop
+        return _search_lanes(lanes, scene, motion, reach_m, settings)
+    headings, choices = [], []
+    for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_AT_ONCE // pieces)):
+        their_motion = Motion(*(values[rows] for values in motion))
+        heading, choice = _search_lanes(lanes, scene[rows], their_motion, reach_m[rows], settings)
+        headings.append(heading)
+        choices.append(choice)
+    items = torch.cat([choice.item for choice in choices])
+    real = torch.cat([choice.real for choice in choices])
+    return torch.cat(headings), Choice(items, real)
+
+
+def _search_lanes(
+    lanes: Lanes, scene: Tensor, motion: Motion, reach_m: Tensor, settings: LanecastSettings
+) -> tuple[Tensor, Choice]:
+    """Each target's heading, [targets, 2], and the pieces that it will see."""
+    lane_xy, _, lane_valid = lanes
+    around = LanesAround(lane_xy, lane_valid, scene, motion.now)
+    heading = motion.facing if settings.use_heading else travel_heading(motion, *around.nearest_course())
+    return heading, around.ahead(heading, reach_m, settings.n_lanes)
 
 
 def _nearest_agents(

@@ -18,7 +18,12 @@ class SimplLoss(MeanLoss):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.settings = SimplLossSettings.read(cfg)
+        SimplLossSettings.read(cfg)  # which refuses a wrong value now
+
+    @property
+    def settings(self) -> SimplLossSettings:
+        """Read afresh, since a program may change `cfg` as training goes on."""
+        return SimplLossSettings.read(self.cfg)
 
     def terms(self, out: Tensors, data: Batch) -> Terms:
         settings = self.settings

@@ -34,7 +34,7 @@ class SimplSettings(SharedKeys):
     init_gain: Number = 1.0
     chunk_pairs: Count = 1024  # on a CPU; 0 takes the whole batch at once, as a GPU does
     recompute: bool = False  # trade time for memory: compute the pairs again in the backward pass
-    max_tokens: Size = 4096  # agents and lane pieces in a scene: the memory needed grows with their square
+    max_scene_gib: Threshold = 2.5  # a scene whose pairs of tokens would take more memory than this is refused
 
     def __post_init__(self) -> None:
         if self.d_embed % self.n_scene_head:

@@ -6,6 +6,7 @@ import pytest
 
 from loader import Loader
 from loader.config import SECTIONS, Config
+from loader.config_check import check_sections
 from tests.support import ROOT
 from utils.errors import UserError
 
@@ -23,7 +24,7 @@ def test_a_shipped_config_is_sound_and_each_of_its_keys_is_checked(path, capsys)
         for key in config.settings_type(section).defaults():
             spoilt = replace(config, sections=config.sections | {section: config[section] | {key: {"a": 1}}})
             with pytest.raises(UserError, match=f"{section}.{key} is"):
-                spoilt.check(section)
+                check_sections(spoilt, [section])
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,8 @@ class FocalNet(ConstantVelocity):
 class Spread(ConstantVelocity):
     """Modes of equal probability that go ever further."""
 
+    joint = False
+
     def forward(self, inputs):
         out = super().forward(inputs)
         return out | {"xy": out["xy"] * torch.linspace(0.3, 1.3, self.num_modes)[:, None, None]}
