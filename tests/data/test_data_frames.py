@@ -1,0 +1,123 @@
+"""A user's own data frame gives the scene that it describes, or a message that names the cause."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from data.scene import Scene
+from data.vocabulary import Kind
+from tests.support import assert_same_scene
+from utils.errors import UserError
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+EPOCH_S = 1_700_000_000
+
+
+@pytest.fixture
+def frame():
+    """Two cars drive along x at 5 m/s. Their given headings and velocities are not those that an estimate finds."""
+    steps = np.arange(50)
+    given = {"object_type": "vehicle", "heading": 1.0, "velocity_x": 0.0, "velocity_y": 3.0}
+    cars = [
+        pd.DataFrame({"track_id": car, "timestep": steps, "x": steps / 2, "y": 4.0 * car} | given) for car in (9, 10)
+    ]
+    return pd.concat(cars, ignore_index=True)
+
+
+def scene_of(frame, **options):
+    return Scene.from_dataframe(frame, data_ver="av2", **options)
+
+
+CLOCKS = {
+    "seconds": lambda step: step / 10,
+    "seconds since 1970": lambda step: EPOCH_S + step / 10,
+    "milliseconds": lambda step: 100 * step,
+    "milliseconds with jitter": lambda step: 100 * step + step % 3,
+    "microseconds": lambda step: EPOCH_S * 10**6 + step * 10**5,
+    "nanoseconds": lambda step: EPOCH_S * 10**9 + step * 10**8,
+    "datetimes": lambda step: pd.to_datetime(EPOCH_S * 1000 + 100 * step, unit="ms"),
+    "datetimes with a zone": lambda step: pd.to_datetime(100 * step, unit="ms", utc=True),
+    "durations": lambda step: pd.to_timedelta(100 * step, unit="ms"),
+}
+
+
+@pytest.mark.parametrize("clock", CLOCKS)
+def test_any_clock_at_the_models_rate_gives_the_same_scene(frame, clock):
+    timed = frame.assign(timestep=CLOCKS[clock](frame.timestep))
+    assert_same_scene(scene_of(timed), scene_of(frame))
+    assert_same_scene(scene_of(timed, now=timed.timestep[30]), scene_of(frame, now=30))
+
+
+@pytest.mark.parametrize("gap", [40, 0.04, 0.5, 4e7, pd.Timedelta("1s")])
+def test_a_clock_at_another_rate_is_named(frame, gap):
+    with pytest.raises(UserError, match="the clock in timestep usually moves by .*Resample"):
+        scene_of(frame.assign(timestep=frame.timestep * gap))
+
+
+@pytest.mark.parametrize(
+    ("dropped", "heading", "velocity"),
+    [
+        (["velocity_x", "velocity_y"], 1.0, [5, 0]),
+        (["heading"], np.pi / 2, [0, 3]),
+        (["velocity_x"], 1.0, [5, 3]),
+    ],
+)
+def test_only_the_motion_that_is_not_given_is_estimated(frame, dropped, heading, velocity):
+    tracks = scene_of(frame.drop(columns=dropped)).tracks
+    assert [tracks.heading[0, 49], *tracks.velocity[0, 49]] == pytest.approx([heading, *velocity])
+
+
+def test_a_column_that_looks_like_one_of_ours_is_named(frame):
+    with pytest.warns(UserWarning, match="the column yaw is not read. If it is heading"):
+        scene_of(frame.rename(columns={"heading": "yaw"}))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *((name, Kind.VEHICLE) for name in ("REGULAR_VEHICLE", "Car", "Truck", "TYPE_VEHICLE", "vehicle.car")),
+        *((name, Kind.PEDESTRIAN) for name in ("Person", "human.pedestrian.adult")),
+        ("Bicycle", Kind.CYCLIST),
+        ("school bus", Kind.BUS),
+    ],
+)
+def test_the_usual_type_names_are_understood(frame, name, kind):
+    assert scene_of(frame.assign(object_type=name)).tracks.kind.tolist() == [kind, kind]
+
+
+def test_an_unknown_type_name_is_reported(frame):
+    with pytest.warns(UserWarning, match="'Zeppelin' are not known"):
+        scene_of(frame.assign(object_type="Zeppelin"))
+
+
+@pytest.mark.parametrize("twin", ["position_x", "X"])
+def test_two_columns_for_one_thing_are_both_named(frame, twin):
+    with pytest.raises(UserError, match=f"x.*{twin}"):
+        scene_of(frame.assign(**{twin: frame.x}))
+
+
+@pytest.mark.parametrize("id_type", [int, str, "category"])
+def test_the_lowest_id_is_lowest_as_a_number(frame, id_type):
+    assert scene_of(frame.astype({"track_id": id_type})).tracks.ids[0] == "9"
+
+
+def test_categories_that_are_unused_or_missing_do_no_harm(frame):
+    unused = frame.assign(
+        track_id=pd.Categorical(frame.track_id.astype(str), ["", "10", "9"]),
+        object_type=pd.Categorical(frame.object_type, ["", "vehicle"]),
+    )
+    assert_same_scene(scene_of(unused), scene_of(frame))
+    untyped = unused.assign(object_type=unused.object_type.mask(frame.track_id == 10))
+    assert scene_of(untyped).tracks.kind.tolist() == [Kind.VEHICLE, Kind.UNKNOWN]
+    with pytest.raises(UserError, match="lacks its track_id"):
+        scene_of(unused.assign(track_id=unused.track_id.mask(frame.index == 3)))
+
+
+def test_an_arrow_table_is_read(frame):
+    assert_same_scene(scene_of(pa.Table.from_pandas(frame)), scene_of(frame))
+
+
+def test_a_polars_frame_is_read(frame):
+    polars = pytest.importorskip("polars")
+    assert_same_scene(scene_of(polars.from_pandas(frame)), scene_of(frame))
