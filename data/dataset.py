@@ -13,7 +13,7 @@ from data.scene_list import SceneList
 from data.store import Store
 from data.window import crop
 from utils.errors import UserError
-from utils.settings import NotNegative, Probability, Settings
+from utils.settings import NotNegative, Probability, Settings, Steps
 
 _RESTING_M_S = 1.0
 _SHORTEST_SIGHTING_S = 1.5  # a briefer one counts as this long, so that a little noise is not taken for speed
@@ -26,7 +26,7 @@ class DatasetSettings(Settings):
     section = "dataset"
 
     mirror_prob: Probability = 0.3  # the chance that a scene is mirrored
-    time_shift: tuple[int, int] = (0, 0)  # the range of steps by which its present moves, both ends included
+    time_shift: tuple[Steps, Steps] = (0, 0)  # the range by which its present moves, both ends included
     resting_prob: Probability = 1.0  # the chance that an agent at rest stays a target: little is learnt from each
     zoom: NotNegative = 0.0  # the standard deviation of the log of its scale
     bend: NotNegative = 0.0  # the most curvature, a metre, that is added to its roads
@@ -80,6 +80,8 @@ class SceneDataset(Dataset[Sample]):
                 f"{store.folder} has no labels: its scenes end at the present. Run eval.py with --mode test, or "
                 "run preprocess.py on a split that has futures."
             )
+        if aug and (time_shift[0] >= store.spec.steps or time_shift[1] <= -store.spec.obs_len):
+            raise UserError(f"dataset.time_shift is {list(time_shift)}, which lies wholly outside {store.spec}.")
         self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
         self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from data.spec import AV1, SPECS, Spec
-from utils.settings import Positive, Settings, Size
+from utils.settings import Positive, Settings, Width
 
 
 @dataclass(frozen=True)
 class SharedKeys(Settings):
     """A config that leaves one out is taken to be for Argoverse 1."""
 
-    g_num_modes: Size = AV1.modes
-    g_obs_len: Size = AV1.obs_len
-    g_pred_len: Size = AV1.pred_len
+    g_num_modes: Width = AV1.modes
+    g_obs_len: Width = AV1.obs_len
+    g_pred_len: Width = AV1.pred_len
     g_step_s: Positive = AV1.step_s
 
     def spec(self, name: str, known: Spec | None = None) -> Spec:

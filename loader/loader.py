@@ -24,6 +24,7 @@ from models.base import Forecaster
 from utils.checkpoint import Checkpoint, check_weights, load_checkpoint
 from utils.errors import UserError, nearest
 from utils.flags import RECIPE_DEFAULTS, SPLITS
+from utils.memory import naming_sizes
 from utils.optimizer import Optimizer
 from utils.stored_names import require_shipped
 from utils.sync_norm import synchronise_batch_norm
@@ -207,7 +208,8 @@ class Loader:
         if not issubclass(build, nn.Module):
             raise UserError(f"the network {self.config['net']['network']} is not a torch.nn.Module.")
         self._adopt_keys_shown(build)
-        model = build(self.config["net"], device)
+        with naming_sizes(self.config["net"]):
+            model = build(self.config["net"], device)
         self.print(parameter_table(model))
         if self.checkpoint is not None:
             check_weights(model, self.checkpoint["state_dict"], self.checkpoint_path)

@@ -1,7 +1,7 @@
-"""Running out of memory, told by the scenes that caused it."""
+"""Running out of memory, told by the scenes or the keys that caused it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,15 +16,25 @@ class OutOfMemory(UserError, torch.OutOfMemoryError):
 
 
 @contextmanager
-def naming_scenes(batch: Any) -> Iterator[None]:
+def explaining_memory(explanation: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
         is_memory |= any(message in str(error) for message in _CPU_MESSAGES)
-        if not is_memory or isinstance(error, OutOfMemory) or not hasattr(batch, "ids"):
+        if not is_memory or isinstance(error, OutOfMemory):
             raise
-        raise OutOfMemory(
-            f"out of memory on scenes {some(batch.ids)}. Lower the batch size, or give a very large scene fewer "
-            f"agents and lanes. The cause was: {error}"
-        ) from error
+        raise OutOfMemory(f"out of memory {explanation()} The cause was: {error}") from error
+
+
+def naming_scenes(batch: Any) -> AbstractContextManager[None]:
+    if not hasattr(batch, "ids"):
+        return nullcontext()
+    advice = "Lower the batch size, or give a very large scene fewer agents and lanes."
+    return explaining_memory(lambda: f"on scenes {some(batch.ids)}. {advice}")
+
+
+def naming_sizes(cfg: dict[str, Any]) -> AbstractContextManager[None]:
+    """While a network is built from its section of the config."""
+    sizes = ", ".join(f"net.{key}={value}" for key, value in cfg.items() if type(value) is int)
+    return explaining_memory(lambda: f"in building the network, with {sizes}.")

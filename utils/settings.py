@@ -13,6 +13,10 @@ from utils.errors import UserError, nearest, some
 _LARGEST = 1e38  # about the most that float32 holds
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Size = Annotated[int, msgspec.Meta(ge=1)]
+Width = Annotated[int, msgspec.Meta(ge=1, le=2**20)]  # of a tensor's axis
+Depth = Annotated[int, msgspec.Meta(ge=0, le=2**10)]  # a number of layers, or a curve's order
+SomeDepth = Annotated[int, msgspec.Meta(ge=1, le=2**10)]
+Steps = Annotated[int, msgspec.Meta(ge=-(2**20), le=2**20)]  # later, or earlier if negative
 Number = Annotated[float, msgspec.Meta(ge=-_LARGEST, le=_LARGEST)]
 NotNegative = Annotated[float, msgspec.Meta(ge=0, le=_LARGEST)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=_LARGEST)]

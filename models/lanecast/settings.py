@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from data.shared_keys import SharedKeys
 from utils.errors import UserError
-from utils.settings import Count, NotNegative, Number, Positive, Probability, Settings, Size
+from utils.settings import Depth, NotNegative, Number, Positive, Probability, Settings, Width
 
 
 @dataclass(frozen=True)
@@ -12,15 +12,15 @@ class LanecastSettings(SharedKeys):
     section = "net"
 
     use_heading: bool = False  # read the measured headings and velocities, which the data set must then have
-    n_lanes: Size = 31  # lane pieces that each target sees
-    n_agents: Size = 8  # other agents that it sees
-    d_hidden: Size = 96  # the width of the layers that embed those
-    d_token: Size = 32  # the width of their tokens
-    d_embed: Size = 96  # the width of a mode
-    n_head: Size = 4
-    n_propose: Count = 2  # layers before the first paths
-    n_refine: Count = 2  # passes that improve them
-    param_order: Count = 5  # of the Bézier curves
+    n_lanes: Width = 31  # lane pieces that each target sees
+    n_agents: Width = 8  # other agents that it sees
+    d_hidden: Width = 96  # the width of the layers that embed those
+    d_token: Width = 32  # the width of their tokens
+    d_embed: Width = 96  # the width of a mode
+    n_head: Width = 4
+    n_propose: Depth = 2  # layers before the first paths
+    n_refine: Depth = 2  # passes that improve them
+    param_order: Depth = 5  # of the Bézier curves
     dropout: Probability = 0.0
     # Test-time augmentation: the focal agent is also predicted with the scene scaled by each of these pairs, along
     # and across its heading. A negative second factor mirrors the scene.

@@ -1,5 +1,6 @@
 """SIMPL's loss: the winning mode's error, a margin on its probability, and its heading."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -42,6 +43,8 @@ class SimplLoss(MeanLoss):
             "cls_loss": (settings.cls_coef * (shortfall * rivals).sum(), rivals.sum()),
             "reg_loss": (settings.reg_coef * (error * valid).sum(), valid.sum()),
         }
+        if settings.yaw_loss and data.future.heading is None:
+            warnings.warn("loss.yaw_loss has no effect, since these scenes have no headings", stacklevel=1)
         if settings.yaw_loss and data.future.heading is not None:
             scene, agent = out["index"].unbind(1)
             kind = data.kind[scene, agent, None]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from data.shared_keys import SharedKeys
 from utils.errors import UserError
-from utils.settings import Count, NotNegative, Number, Probability, Settings, Size, Threshold
+from utils.settings import Count, Depth, NotNegative, Number, Probability, Settings, SomeDepth, Threshold, Width
 
 AV1_AGENT_CHANNELS = 3
 STEPS_LEFT_OUT = 2  # with measured headings, the first steps are not read
@@ -16,20 +16,20 @@ class SimplSettings(SharedKeys):
     section = "net"
 
     in_actor: Literal[3, 14] = 3  # channels of an agent's step: 3 from positions alone, 14 with headings and kinds
-    d_actor: Size = 128
-    n_fpn_scale: Size = 3
+    d_actor: Width = 128
+    n_fpn_scale: SomeDepth = 3
     norm: Literal["GN", "BN"] = "GN"
     in_lane: Literal[10, 16] = 10  # channels of a lane's node: 10 with Argoverse 1's flags, 16 with Argoverse 2's
-    d_lane: Size = 128
+    d_lane: Width = 128
     d_rpe_in: Literal[5] = 5  # channels of a relative pose
-    d_rpe: Size = 128
-    d_embed: Size = 128
-    n_scene_layer: Size = 4
-    n_scene_head: Size = 8
+    d_rpe: Width = 128
+    d_embed: Width = 128
+    n_scene_layer: SomeDepth = 4
+    n_scene_head: Width = 8
     dropout: Probability = 0.1
     update_edge: bool = True
     param_out: Literal["bezier", "monomial", "none"] = "bezier"
-    param_order: Count | None = 5  # of the curve; `none` has no use for it
+    param_order: Depth | None = 5  # of the curve; `none` has no use for it
     # Scales the curve's last layer, which otherwise takes thousands of steps to reach tens of metres.
     init_gain: Number = 1.0
     chunk_pairs: Count = 1024  # on a CPU; 0 takes the whole batch at once, as a GPU does
