@@ -1,12 +1,13 @@
 """Real processes, really killed."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import train
-from tests.support import TINY, USER, finish, start
+from tests.support import TINY, USER, finish, free_port, start
 from utils.errors import UserError
 
 MISHAP = "tests/user/mishap.py"
@@ -14,6 +15,7 @@ MISHAP = "tests/user/mishap.py"
 
 def flags_for(features, folder, *more):
     recipe = "--adv_cfg_path config.lanecast_av1_cfg --train_epochs 3 --train_batch_size 2 --val_interval 2 --data_aug"
+    recipe += " --val_batch_size 2"
     running = "--workers 1 --save_every 3 --no_pbar --device cpu --set net.dropout=0.1 opt.ema_decay=0.9"
     places = ["--features_dir", features / "av1", "--output_dir", folder]
     return [str(flag) for flag in [*recipe.split(), *places, *running.split(), *TINY["lanecast"], *more]]
@@ -45,6 +47,20 @@ def test_a_run_stopped_and_then_killed_ends_bit_identical(features, undisturbed,
         assert checkpoint["step"] == saved and checkpoint["stretches"]
     assert "bit-exact" not in finish(start("train.py", *flags, processes=processes))
     assert_same_run(tmp_path, undisturbed[processes])
+
+
+def test_two_launchers_restart_after_a_failure_on_either_node_and_end_bit_identical(features, undisturbed, tmp_path):
+    """With the flags of the manual's SLURM script."""
+    meeting = f"--rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{free_port()} --rdzv_id job --local_addr 127.0.0.1"
+    launcher = ["--nnodes", 2, "--max-restarts", 3, *meeting.split()]
+    flags = flags_for(features, tmp_path / "run", "--resume")
+    nodes = [
+        start("tests/user/two_nodes.py", *flags, launcher=launcher, env={"MARKS": str(tmp_path)}) for _ in range(2)
+    ]
+    with ThreadPoolExecutor() as pool:  # a node whose output nobody reads would stall
+        output = "".join(pool.map(finish, nodes))
+    assert len(list(tmp_path.glob("failed-*"))) == output.count("resuming") == 4
+    assert_same_run(tmp_path / "run", undisturbed[2])
 
 
 def test_a_rank_that_dies_is_restarted_and_the_run_ends_bit_identical(features, undisturbed, tmp_path):
