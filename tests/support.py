@@ -26,6 +26,7 @@ TINY = {
     "constant_velocity": [],
 }
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train", device="cpu"):
@@ -88,12 +89,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(script, *flags, processes=1, launcher=(), env=None):
+def start(script, *flags, processes=1, launcher=(), env=None, gpus=False):
+    """A script in a process of its own, which sees no GPU unless `gpus`."""
     if processes > 1 or launcher:
         address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
         launcher = ("-m", "torch.distributed.run", "--nproc_per_node", processes, *address, *launcher)
     command = [sys.executable, *map(str, [*launcher, ROOT / script, *flags])]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     return subprocess.Popen(command, env=environment, **options)
 
@@ -113,3 +115,8 @@ def wait_until(condition, process):
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline, process.stdout.read()
         time.sleep(0.005)
+
+
+def official_av2(module):
+    """A module of Argoverse 2's own package. The test is skipped without it."""
+    return pytest.importorskip(f"av2.{module}")

@@ -38,6 +38,7 @@ def shortened(words):
 
 
 def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
+    pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     for number in "12":

@@ -10,6 +10,7 @@ from utils.geometry import length, unit
 
 _ABSENT = 1e9
 _TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
+_TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index would be worth metres in a huge one
 _WRONG_WAY_M = 5.0
 _OFF_CENTRE = 0.3  # metres of cost for a metre from the middle of the corridor
 
@@ -25,7 +26,7 @@ class Choice(NamedTuple):
 
 
 def cheapest(cost: Tensor, present: Tensor, count: int) -> Choice:
-    order = torch.arange(cost.shape[1], device=cost.device)
+    order = torch.arange(cost.shape[1], device=cost.device) % _TIE_CYCLE
     cost = F.pad(torch.where(present, cost.detach() + _TIE_M * order, _ABSENT), (0, count), value=_ABSENT)
     found, index = cost.topk(count, largest=False)
     return Choice(index * (found < _ABSENT), found < _ABSENT)

@@ -29,6 +29,7 @@ Config = dict[str, Any] | LanecastSettings
 _EXTRA_REACH_M = 5.0  # beyond where its present speed takes a target
 _PRESENT_S = 0.3  # an agent that was seen so lately can be a neighbour
 _PAIRS_AT_ONCE = 2**23  # of a target and a lane piece: more than a usual batch has, and about 400 MB
+_PAIRS_A_BLOCK = 2**20
 
 
 def own_channels(cfg: Config) -> int:
@@ -89,7 +90,7 @@ def _search_lanes_in_blocks(
     if torch.compiler.is_compiling() or len(scene) * pieces <= _PAIRS_AT_ONCE:  # an exported graph has no loop
         return _search_lanes(lanes, scene, motion, reach_m, settings)
     headings, choices = [], []
-    for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_AT_ONCE // pieces)):
+    for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_A_BLOCK // pieces)):
         their_motion = Motion(*(values[rows] for values in motion))
         heading, choice = _search_lanes(lanes, scene[rows], their_motion, reach_m[rows], settings)
         headings.append(heading)

@@ -4,8 +4,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from av2.datasets.motion_forecasting.scenario_serialization import load_argoverse_scenario_parquet
-from av2.map.map_api import ArgoverseStaticMap
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +11,7 @@ from data import limits
 from data.readers.av1_map import map_name, read_city
 from data.scene import Scene
 from data.synthetic.source import Synthetic
-from tests.support import assert_same_scene
+from tests.support import assert_same_scene, official_av2
 from utils.errors import UserError
 
 
@@ -165,9 +163,11 @@ def test_a_broken_city_map_is_named(tmp_path, content, cause):
 
 
 def test_the_official_objects_give_the_scene_of_their_files(shared):
+    map_type = official_av2("map.map_api").ArgoverseStaticMap
+    load_scenario = official_av2("datasets.motion_forecasting.scenario_serialization").load_argoverse_scenario_parquet
     for folder in sorted((shared / "data" / "av2" / "val").iterdir()):
-        scenario = load_argoverse_scenario_parquet(next(folder.glob("*.parquet")))
-        static_map = ArgoverseStaticMap.from_json(next(folder.glob("*.json")))
+        scenario = load_scenario(next(folder.glob("*.parquet")))
+        static_map = map_type.from_json(next(folder.glob("*.json")))
         assert_same_scene(Scene.from_av2(scenario, static_map), Scene.from_path(folder), atol=1e-4)
 
 

@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from av2.datasets.motion_forecasting.scenario_serialization import load_argoverse_scenario_parquet
-from av2.map.map_api import ArgoverseStaticMap
 
 from data.augment import mirror, shift_time, warp
 from data.collate import batch_of
@@ -21,6 +19,7 @@ from data.store import Store
 from data.store.writer import write_store
 from data.synthetic.source import Synthetic
 from data.window import crop
+from tests.support import official_av2
 from utils.errors import UserError
 
 
@@ -48,10 +47,11 @@ def city_xy(scene):
 
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_the_stored_av2_map_is_the_official_packages_point_for_point(shared, real, split):
+    map_type = official_av2("map.map_api").ArgoverseStaticMap
     store = Store(real / "av2" / split, whole_map=True)
     for folder in sorted((shared / "data" / "av2" / split).iterdir()):
         path = next(folder.glob("*.json"))
-        ours, theirs = store.find(folder.name).map, ArgoverseStaticMap.from_json(path)
+        ours, theirs = store.find(folder.name).map, map_type.from_json(path)
         in_file = json.loads(path.read_bytes())["lane_segments"]
         official = {
             Element.LANE: theirs.vector_lane_segments,
@@ -81,9 +81,10 @@ def test_the_stored_av2_map_is_the_official_packages_point_for_point(shared, rea
 
 
 def test_av2_tracks_keep_their_types_their_clock_and_every_digit(shared, real):
+    load_scenario = official_av2("datasets.motion_forecasting.scenario_serialization").load_argoverse_scenario_parquet
     store = Store(real / "av2" / "val", whole_map=True)
     for path in sorted((shared / "data" / "av2" / "val").glob("*/*.parquet")):
-        scene, scenario = store.find(path.parent.name), load_argoverse_scenario_parquet(path)
+        scene, scenario = store.find(path.parent.name), load_scenario(path)
         tracks = {track.track_id: track for track in scenario.tracks}
         np.testing.assert_allclose(scene.timestamps_s, scenario.timestamps_ns / 1e9, rtol=0, atol=1e-6)
         for row, name in enumerate(scene.tracks.ids):

@@ -2,7 +2,6 @@ import itertools
 
 import numpy as np
 import pytest
-from av2.datasets.motion_forecasting.eval import metrics as official
 
 from data.store import Store
 from evaluation.ensemble import ensemble
@@ -13,6 +12,7 @@ from evaluation.split import truth_of
 from evaluation.submission import write_submission
 from evaluation.truth import leaves_area, manoeuvre
 from evaluation.worlds import form_worlds
+from tests.support import official_av2
 from utils.errors import UserError
 
 
@@ -40,6 +40,7 @@ def test_a_miss_is_strictly_beyond_the_threshold(error_m, missed):
 
 
 def assert_official(truth, random):
+    official = official_av2("datasets.motion_forecasting.eval.metrics")
     xy, prob = truth + random.normal(0, 0.3, (6, 60, 2)).cumsum(1), random.dirichlet(np.ones(6))
     ours, best = score(xy, prob, truth), official.compute_fde(xy, truth).argmin()
     theirs = {
@@ -49,6 +50,7 @@ def assert_official(truth, random):
         "minfde_1": official.compute_fde(xy, truth)[prob.argmax()],
         "mr_k": float(official.compute_is_missed_prediction(xy, truth)[best]),
         "brier_fde_k": official.compute_brier_fde(xy, truth, prob)[best],
+        "brier_ade_k": official.compute_brier_ade(xy, truth, prob)[official.compute_ade(xy, truth).argmin()],
     }
     assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=1e-9)
 

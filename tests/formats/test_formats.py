@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 
@@ -88,6 +87,7 @@ def test_version_1_resumes_under_its_configs_name_and_trains_as_it_did(tmp_path,
 
 
 def test_a_version_1_onnx_model_takes_todays_inputs():
+    onnxruntime = pytest.importorskip("onnxruntime")
     scene = Store(V1 / "av2" / "val")[0]
     xy, _, _ = onnxruntime.InferenceSession(V1 / "av2" / "model.onnx").run(None, onnx_inputs(scene))
     then = PredictionFile(V1 / "av2" / "predictions.parquet").forecast(scene.id)

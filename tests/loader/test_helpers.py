@@ -12,7 +12,7 @@ from loader import parallel
 from loader.construct import _LEGACY_TENSOR_CONSTRUCTOR, ConstructorManager, without_storage
 from loader.pipeline import Pipeline
 from loader.prefetch import CudaFetcher
-from tests.support import loader_for, needs_cuda
+from tests.support import loader_for, needs_cuda, needs_two_gpus
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -61,7 +61,7 @@ def test_split_run_and_gather_equals_one_run(model):
     torch.testing.assert_close(merged, whole, rtol=0, atol=1e-3)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 @pytest.mark.parametrize("model", ["simpl", "lanecast"])
 def test_two_gpus_equal_one(model):
     batch = batch_of([Synthetic(5).read(item) for item in Synthetic(5).items])

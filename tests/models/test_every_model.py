@@ -12,8 +12,8 @@ from data.collate import batch_of
 from data.scene import Scene
 from data.store import Store
 from data.synthetic.source import Synthetic
-from tests.support import loader_for, moved, needs_cuda, predictor_for
-from utils.tensors import to_device
+from loader import Predictor
+from tests.support import finish, loader_for, moved, needs_cuda, predictor_for, start
 
 every_model = pytest.mark.parametrize("model", ["lanecast", "simpl", "constant_velocity"])
 both_data_sets = pytest.mark.parametrize("data_ver", ["av1", "av2"])
@@ -78,6 +78,7 @@ def odd_scenes(raw, folder):
 
 @every_model
 @both_data_sets
+@pytest.mark.filterwarnings("ignore:the object types .hovercraft.")
 def test_odd_scenes_give_finite_forecasts_and_gradients(raw, tmp_path, model, data_ver):
     loader = loader_for(model, data_ver)
     net, loss_fn = loader.get_model(), loader.get_loss_fn()
@@ -109,9 +110,14 @@ def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model
 @needs_cuda
 @every_model
 @both_data_sets
-def test_cuda_agrees_with_the_cpu(model, data_ver, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    net, batch = loader_for(model, data_ver).get_model().eval(), batch_of([Synthetic(1, data_ver=data_ver).read("1")])
-    on_cpu = net.post_process(net(net.pre_process(batch)))
-    on_gpu = net.cuda().post_process(net(net.pre_process(batch)))
-    torch.testing.assert_close(to_device(on_gpu, "cpu"), on_cpu, rtol=0, atol=5e-3)
+def test_cuda_agrees_with_the_cpu(model, data_ver):
+    on_cpu, scene = predictor_for(model, data_ver), Synthetic(1, data_ver=data_ver).read("1")
+    on_gpu = Predictor(loader_for(model, data_ver).get_model().cuda(), on_cpu.horizon, "cuda")
+    np.testing.assert_allclose(on_gpu(scene).xy, on_cpu(scene).xy, rtol=0, atol=5e-3)
+    np.testing.assert_allclose(on_gpu(scene).prob, on_cpu(scene).prob, rtol=0, atol=5e-3)
+
+
+def test_at_the_limits_of_a_scene_each_model_finishes_or_names_it_within_4_gib():
+    output = finish(start("tests/user/largest_scene.py", "av2", "constant_velocity_av2", "lanecast_av2", "simpl_av2"))
+    assert "constant_velocity_av2: 2000 agents" in output and "lanecast_av2: 2000 agents" in output
+    assert "simpl_av2: scene largest has" in output

@@ -2,12 +2,10 @@ from argparse import Namespace
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-import export
 from benchmarks.scenes import crowded
 from data.augment import mirror
 from data.collate import batch_of
@@ -19,8 +17,9 @@ from evaluation.ensemble import ensemble
 from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.pipeline import Pipeline
-from models.lanecast.portable import onnx_inputs
-from tests.support import loader_for
+from models.lanecast import views
+from models.lanecast.select import cheapest
+from tests.support import loader_for, predictor_for
 from utils.errors import UserError
 
 
@@ -60,28 +59,18 @@ def test_the_attack_is_bounded_smooth_and_moves_only_the_focal_past(trained, fea
         assert torch.equal(changed.future.xy, batch.future.xy)
 
 
-@pytest.fixture(scope="module", params=["av1", "av2"])
-def exported(request, trained, tmp_path_factory):
-    path = tmp_path_factory.mktemp("onnx") / "model.onnx"
-    export.main(["--model_path", str(trained[request.param]), "--output", str(path)])
-    return request.param, onnxruntime.InferenceSession(path)
+def test_the_nearest_of_very_many_pieces_is_chosen_wherever_it_is_listed():
+    cost = torch.ones(1, 100_000)
+    cost[0, -1] = 0.5
+    assert cheapest(cost, cost > 0, 1).item.tolist() == [[99_999]]
 
 
-def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(trained, exported, any_features):
-    data_ver, session = exported
-    store = Store(any_features / data_ver / "val")
-    scenes, predictor = [store[i] for i in range(len(store))], Predictor.from_checkpoint(trained[data_ver], "cpu")
-    lanes = scenes[0].lanes
-    for count in (0, 1):
-        few = replace(lanes, xy=lanes.xy[:count], flags=lanes.flags[:count], links=lanes.links[:0], core=count)
-        scenes.append(replace(scenes[0], tracks=scenes[0].tracks.take(np.arange(1)), lanes=few))
-    for scene in scenes:
-        xy, prob, error_m = session.run(None, onnx_inputs(scene))
-        expected = predictor.predict(scene)
-        rows = [scene.tracks.ids.tolist().index(track) for track in expected.track_ids]
-        np.testing.assert_allclose(xy[rows] + scene.origin, expected.xy, rtol=0, atol=1e-3)
-        np.testing.assert_allclose(prob[rows], expected.prob, atol=1e-4)
-        np.testing.assert_allclose(error_m[rows], expected.error_m, rtol=1e-3)
+def test_searching_the_lanes_in_blocks_changes_nothing(monkeypatch):
+    predictor, scene = predictor_for("lanecast", "av1"), crowded(200)
+    at_once = predictor(scene)
+    monkeypatch.setattr(views, "_PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr(views, "_PAIRS_A_BLOCK", 1000)
+    np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
 
 
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])

@@ -10,7 +10,8 @@ from data.store import Store
 from data.synthetic.source import Synthetic
 from evaluation.predictions import PredictionFile
 from loader import Loader
-from tests.support import evaluate, loader_for, needs_cuda, read_json
+from tests.support import TINY, evaluate, loader_for, needs_cuda, read_json
+from utils.devices import without_tf32
 from utils.tensors import to_device
 
 
@@ -46,6 +47,14 @@ def test_predictions_match_the_authors_code(shared, real, tmp_path, data_ver, he
     assert checked == {key.split("/")[0] for key in golden}
 
 
+def test_a_head_with_no_curve_is_known_from_its_shapes(features, tmp_path):
+    net = loader_for("simpl", "av1", "net.param_out=none").get_model()
+    torch.save({"epoch": 0, "state_dict": net.state_dict()}, tmp_path / "theirs.tar")
+    flags = ["--adv_cfg_path", "config.simpl_av1_cfg", "--features_dir", features / "av1"]
+    flags += ["--model_path", tmp_path / "theirs.tar", "--set", *TINY["simpl"]]
+    assert evaluate(tmp_path, *flags) == evaluate(tmp_path, *flags, "net.param_out=none")
+
+
 def test_loss_terms_match_the_authors_code(shared, real, tmp_path):
     loader = loader_for("simpl", "av2")
     loader.args.set = []
@@ -69,8 +78,8 @@ def test_loss_terms_match_the_authors_code(shared, real, tmp_path):
         ("av1", ["net.update_edge=false", "net.norm=BN"]),
     ],
 )
-def test_outputs_and_gradients_equal_the_plain_versions(data_ver, settings, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+@without_tf32()
+def test_outputs_and_gradients_equal_the_plain_versions(data_ver, settings, device):
     loader = loader_for("simpl", data_ver, "net.dropout=0", *settings)
     fast, plain = loader.get_model().to(device), PlainSimpl(loader.config["net"], device).to(device)
     plain.load_state_dict(fast.state_dict())

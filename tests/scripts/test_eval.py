@@ -6,8 +6,6 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
-from av2.datasets.motion_forecasting.eval import metrics as official
-from av2.datasets.motion_forecasting.eval.submission import ChallengeSubmission
 from PIL import Image
 
 import visualize
@@ -18,7 +16,7 @@ from evaluation.forecast import Forecast
 from evaluation.predictions import write_predictions
 from evaluation.split import truth_of
 from evaluation.submission import write_submission
-from tests.support import evaluate, finish, read_json, start
+from tests.support import evaluate, finish, official_av2, read_json, start
 from utils.errors import UserError
 
 SUFFIX = {"av1": "h5", "av2": "parquet"}
@@ -86,6 +84,8 @@ def test_the_av1_submission_has_the_official_layout(trained, features, tmp_path)
 @pytest.mark.parametrize("agents", ["focal", "scored"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_official_package_reads_and_scores_our_submissions_as_we_do(features, tmp_path, agents, tied):
+    official = official_av2("datasets.motion_forecasting.eval.metrics")
+    submission_type = official_av2("datasets.motion_forecasting.eval.submission").ChallengeSubmission
     random, known = np.random.default_rng(0), truths(features / "av2" / "val", agents)
     with write_predictions(tmp_path / "modes.parquet") as add:
         for truth in known:
@@ -97,7 +97,7 @@ def test_the_official_package_reads_and_scores_our_submissions_as_we_do(features
     flags = ["--features_dir", features / "av2", "--agents", agents, "--submission", tmp_path / "entry.parquet"]
     ours = evaluate(tmp_path, "--predictions", tmp_path / "modes.parquet", *flags)
 
-    entry, theirs = ChallengeSubmission.from_parquet(tmp_path / "entry.parquet"), []
+    entry, theirs = submission_type.from_parquet(tmp_path / "entry.parquet"), []
     for truth in known:
         prob, paths = entry.predictions[truth.scene_id]
         worlds = np.array([paths[track] for track in truth.track_ids])

@@ -42,7 +42,7 @@ def test_a_run_stopped_and_then_killed_ends_bit_identical(features, undisturbed,
     flags = flags_for(features, tmp_path, "--resume")
     for mishap, step, saved in (("SIGTERM", 3, 4), ("SIGKILL", 10, 9)):
         job = start(MISHAP, *flags, processes=processes, env={"MISHAP": mishap, "MISHAP_STEP": str(step)})
-        finish(job, None)
+        finish(job, 128 + signal.SIGTERM if (mishap, processes) == ("SIGTERM", 1) else None)
         checkpoint = torch.load(tmp_path / "last.tar", weights_only=True)
         assert checkpoint["step"] == saved and checkpoint["stretches"]
     assert "bit-exact" not in finish(start("train.py", *flags, processes=processes))

@@ -23,7 +23,7 @@ def unlucky_step(self, share, batches, number):
         if mishap == "SIGTERM" and self.world.size > 1:  # as a scheduler does: to the launcher, which passes it on
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(1)
-        else:
+        else:  # to the trainer and each of its data workers
             os.killpg(0, getattr(signal, mishap))
     return take_step(self, share, batches, number)
 

@@ -11,7 +11,7 @@ from torch import nn
 class Lines:
     def __init__(self, dir, mode, obs_len, pred_len, verbose, aug=False):
         assert dir.endswith(os.sep)
-        self.aug, self.count = aug, 22 if mode == "train" else 7
+        self.aug, self.count = aug, 22 if mode == "train" else int(os.environ.get("VAL_SCENES", 7))
 
     def __len__(self):
         return self.count

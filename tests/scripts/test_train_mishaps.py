@@ -1,0 +1,68 @@
+"""Training goes on, or can start again, after things that are nobody's mistake."""
+
+import json
+
+import pytest
+import torch
+
+import train
+from models.lanecast.network import Lanecast
+from tests.support import TINY, USER, evaluate, finish, needs_cuda, needs_two_gpus, start
+from training.step import Step
+
+
+def flags_for(features, folder, *more):
+    recipe = "--adv_cfg_path config.lanecast_av1_cfg --train_epochs 2 --val_interval 1 --workers 0 --no_pbar"
+    places = ["--features_dir", features / "av1", "--output_dir", folder]
+    return [str(flag) for flag in [*recipe.split(), *places, *more, "--set", *TINY["lanecast"]]]
+
+
+def history(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_after_a_crash_before_the_first_checkpoint_the_same_command_starts_again(features, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Step, "__call__", lambda *_: 1 / 0)
+        train.main(flags_for(features, tmp_path))
+    assert (tmp_path / "config.json").exists()
+    assert train.main(flags_for(features, tmp_path)) == 0 and len(history(tmp_path)) == 2
+
+
+def test_a_forecast_that_is_not_finite_is_reported_and_training_goes_on(features, tmp_path, monkeypatch):
+    post_process = Lanecast.post_process
+
+    def spoilt(self, out):
+        return {name: value * torch.nan if "traj" in name else value for name, value in post_process(self, out).items()}
+
+    monkeypatch.setattr(Lanecast, "post_process", spoilt)
+    assert train.main(flags_for(features, tmp_path)) == 0
+    assert "warning: the forecast is not finite for scenes" in (tmp_path / "train.log").read_text()
+    assert train.main(flags_for(features, tmp_path, "--resume", "--train_epochs", 3)) == 0
+    assert [row["minfde_k"] for row in history(tmp_path)] == [None] * 3
+
+
+def test_the_loss_ranks_checkpoints_though_a_rank_has_no_val_batch(tmp_path):
+    flags = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", "nowhere", "--output_dir", tmp_path]
+    flags += ["--train_epochs", 1, "--rank_metric", "loss", "--val_batch_size", 7]
+    finish(start("train.py", *flags, processes=2, env={"VAL_SCENES": "1"}))
+    assert torch.load(tmp_path / "best.tar")["history"][0]["loss"] > 0
+
+
+@needs_two_gpus
+def test_two_gpus_train_over_nccl_as_one_does_and_score_the_same(features, tmp_path):
+    for processes in (1, 2):
+        flags = flags_for(features, tmp_path / str(processes), "--train_batch_size", 4 // processes)
+        assert "device: cuda:0" in finish(start("train.py", *flags, processes=processes, gpus=True))
+    assert history(tmp_path / "2")[-1]["loss"] == pytest.approx(history(tmp_path / "1")[-1]["loss"], rel=0.05)
+
+    flags = ["--model_path", tmp_path / "2" / "last.tar", "--features_dir", features / "av1"]
+    finish(start("eval.py", *flags, "--output_dir", tmp_path / "gpus", processes=2, gpus=True))
+    on_gpus = json.loads((tmp_path / "gpus" / "metrics.json").read_text())
+    assert on_gpus["minfde_k"] == pytest.approx(evaluate(tmp_path / "cpu", *flags)["minfde_k"], abs=1e-3)
+
+
+@needs_cuda
+def test_one_gpu_trains_under_the_launcher_over_nccl(features, tmp_path):
+    output = finish(start("train.py", *flags_for(features, tmp_path), launcher=("--nnodes", 1), gpus=True))
+    assert "device: cuda:0" in output and history(tmp_path)[-1]["loss"] > 0
