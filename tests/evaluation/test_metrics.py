@@ -16,8 +16,9 @@ from tests.support import official_av2
 from utils.errors import UserError
 
 
-def score(xy, prob, truth, **options):
-    values = agent_metrics(xy[None], np.array([prob]), truth[None], np.ones((1, len(truth)), bool), "av1", **options)
+def score(xy, prob, truth, data_ver="av1", **options):
+    valid = np.ones((1, len(truth)), bool)
+    values = agent_metrics(xy[None], np.array([prob]), truth[None], valid, data_ver, **options)
     return {name: value.item() for name, value in values.items()}
 
 
@@ -30,7 +31,7 @@ def test_the_worked_case():
     modes[0, -1] = 1, 0
     metrics = score(modes, [0.2, 0.6, 0.1], np.zeros((30, 2)), k=2)
     expected = {"minade_k": 4.866667, "minfde_k": 1, "mr_k": 0, "brier_fde_k": 1.5625, "p_fde_k": 2.386294}
-    expected |= {"lowest_ade_k": 2, "brier_fde_1": 2}
+    expected |= {"lowest_ade_k": 2, "brier_fde_1": 2, "brier_ade_k": 5.429167, "p_ade_k": 6.252961, "p_mr_k": 0.75}
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-6)
 
 
@@ -42,7 +43,7 @@ def test_a_miss_is_strictly_beyond_the_threshold(error_m, missed):
 def assert_official(truth, random):
     official = official_av2("datasets.motion_forecasting.eval.metrics")
     xy, prob = truth + random.normal(0, 0.3, (6, 60, 2)).cumsum(1), random.dirichlet(np.ones(6))
-    ours, best = score(xy, prob, truth), official.compute_fde(xy, truth).argmin()
+    ours, best = score(xy, prob, truth, "av2"), official.compute_fde(xy, truth).argmin()
     theirs = {
         "minade_k": official.compute_ade(xy, truth)[best],
         "lowest_ade_k": official.compute_ade(xy, truth).min(),
