@@ -54,8 +54,6 @@ def score_files(args: Namespace, world: World) -> None:
 
 
 def score_models(args: Namespace, world: World) -> None:
-    if world.is_main:
-        print(describe_device(world.device, args.device, args.use_cuda))
     workers = share_cores(world, args.workers)
     seed_everything(args.seed)
     loaders = [Loader(args, world.device, verbose=world.is_main) for _ in args.model_path or [None]]
@@ -63,6 +61,7 @@ def score_models(args: Namespace, world: World) -> None:
         loader.set_resume(path)
     for loader in loaders:
         check_config(loader)
+    loaders[0].print(describe_device(world.device, args.device, args.use_cuda))
     dataset = dataset_for_all(args, loaders)
     batches, store, spec = Batches([dataset], args.seed), scene_store(dataset), spec_of(dataset)
     if store is None or spec is None:

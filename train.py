@@ -39,6 +39,7 @@ class Trainer:
         self.bars = world.is_main and not args.no_pbar
 
         warnings = loader.check_config()
+        loader.print(describe_device(world.device, args.device, args.use_cuda))
         seed_everything(args.seed)
         splits = ("train", "val") if args.train_on_val else ("train",)
         train_sets = {split: loader.get_split(split, training=True) for split in splits}
@@ -190,7 +191,6 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     with join(args.device) as world:
         loader = Loader(args, world.device, world.size > 1, world.size, world.device.index or 0, world.is_main)
-        loader.print(describe_device(world.device, args.device, args.use_cuda))
         with closing(Run(args, world, loader)) as run, StopRequest(world) as stop:
             if signal := Trainer(args, world, loader, run).train(stop):
                 run.logger.print(

@@ -83,6 +83,8 @@ def test_version_1_resumes_under_its_configs_name_and_trains_as_it_did(tmp_path,
     train.main([*f"--resume --train_epochs 2 --device cpu --adv_cfg_path {TRAINED_WITH[data_ver]}".split(), *places])
     now, then = (path.read_text().splitlines() for path in (tmp_path / "metrics.jsonl", folder / "resumed.jsonl"))
     assert len(now) == 2
+    if data_ver == "av1" and not torch.__version__.startswith("2.13."):
+        pytest.skip("this run has dropout, whose draws were recorded with PyTorch 2.13")
     assert_holds(json.loads(now[1]), json.loads(then[1]))
 
 

@@ -8,7 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-import export
 import train
 from loader import Predictor
 from loader.config import CLASS_KEYS
@@ -128,7 +127,6 @@ def test_a_users_file_is_named_as_it_runs_and_shipped_only_never_runs_it(trained
         lambda: Predictor.from_checkpoint(path, "cpu", shipped_only=True),
         lambda: train_from(path, features, "--shipped_only"),
         lambda: evaluate(tmp_path, "--model_path", path, "--features_dir", features / "av1", "--shipped_only"),
-        lambda: export.main(["--model_path", str(path), "--output", str(tmp_path / "m.onnx"), "--shipped_only"]),
     ):
         with pytest.raises(UserError, match="names theirs:Net, and only the classes shipped"):
             use()

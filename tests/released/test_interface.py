@@ -1,6 +1,7 @@
 """Everything that release 0.1.0 offered is still there, and can still be called in the same way."""
 
 import importlib
+from enum import Enum
 from functools import reduce
 from pathlib import Path
 
@@ -43,11 +44,21 @@ def test_the_comparison_of_signatures(then, now, same):
     assert accepts_the_same_calls(then, now) == same
 
 
+def is_built_by_a_library(value):
+    """Such a class takes whatever this version of Python or PyTorch takes."""
+    return isinstance(value, type) and (
+        issubclass(value, Enum) or getattr(value.__init__, "__module__", "").startswith("torch.")
+    )
+
+
 @pytest.mark.parametrize("module_name", RELEASED["modules"])
 def test_names_and_signatures(module_name):
     module = importlib.import_module(module_name)
     for name, then in RELEASED["modules"][module_name].items():
-        now = signature(reduce(getattr, name.split("."), module))
+        value = reduce(getattr, name.split("."), module)
+        if is_built_by_a_library(value):
+            continue
+        now = signature(value)
         assert then is None or accepts_the_same_calls(then, now), f"{name} took ({then}) and takes ({now})"
 
 

@@ -2,11 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import export
 from data.store import Store
 from loader import Predictor
 from models.lanecast.portable import onnx_inputs, padded
+from utils.errors import UserError
 
 onnxruntime = pytest.importorskip("onnxruntime")
 HAS_MASKS = {"av1": False, "av2": True}
@@ -53,3 +55,11 @@ def test_padding_to_fixed_sizes_changes_no_forecast(exported, features):
         del inputs["lane_valid"]
     for ours, expected in zip(session.run(None, inputs), session.run(None, inputs_of(scene)), strict=True):
         np.testing.assert_allclose(ours[:agents], expected, rtol=0, atol=1e-4)
+
+
+def test_shipped_only_refuses_a_network_of_somebody_elses(trained, tmp_path):
+    checkpoint = torch.load(trained["av1"], weights_only=True)
+    checkpoint["config"]["net"]["network"] = "theirs:Net"
+    torch.save(checkpoint, tmp_path / "m.tar")
+    with pytest.raises(UserError, match="names theirs:Net, and only the classes shipped"):
+        export.main(["--model_path", str(tmp_path / "m.tar"), "--output", str(tmp_path / "m.onnx"), "--shipped_only"])

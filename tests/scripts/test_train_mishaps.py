@@ -21,6 +21,12 @@ def history(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def test_use_cuda_without_a_usable_gpu_is_a_warning(features, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    train.main(flags_for(features, tmp_path, "--use_cuda"))
+    assert capsys.readouterr().out.startswith("device: cpu\nwarning: PyTorch can use no GPU here")
+
+
 def test_after_a_crash_before_the_first_checkpoint_the_same_command_starts_again(features, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Step, "__call__", lambda *_: 1 / 0)
