@@ -30,7 +30,7 @@ def choose_device(name: str | None) -> torch.device:
 def describe_device(device: torch.device, asked: str | None, use_cuda: bool) -> str:
     """The line that a script starts with, and a warning if a GPU was expected. `asked` is the text of --device."""
     if device.type == "cuda":
-        return f"device: {device} ({torch.cuda.get_device_name(device)})"
+        return f"device: {device}"
     has_idle_gpu = torch.cuda.device_count() > 0  # the driver lists even those that this build cannot use
     if asked is None and (use_cuda or has_idle_gpu):
         return f"device: cpu\nwarning: PyTorch can use no GPU here, so this runs on the CPU. {_build()}"
