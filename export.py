@@ -25,11 +25,13 @@ from utils.files import atomic
 VERSION = 1
 TOLERANCE_M = 1e-3
 _PADDING = 3  # rows of it in the scenes that a model with masks is traced and checked with
+_MOST_ROWS = 2**24  # PyTorch 2.6 cannot trace a size that has no bound
 
 
 def export(net: Lanecast, example: Scene, path: Path, masks: bool = False) -> None:
     inputs = _inputs(example, masks)
-    agents, pieces = torch.export.Dim("agents"), torch.export.Dim("pieces")
+    agents = torch.export.Dim("agents", max=_MOST_ROWS)
+    pieces = torch.export.Dim("pieces", max=_MOST_ROWS)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -59,7 +61,13 @@ def _inputs(scene: Scene, masks: bool) -> dict[str, np.ndarray]:
 def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool = False) -> float:
     import onnxruntime
 
-    xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, _inputs(scene, masks))[0]
+    try:
+        xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, _inputs(scene, masks))[0]
+    except Exception as error:  # ONNX Runtime's errors have no base class of their own
+        raise UserError(
+            f"PyTorch {torch.__version__} exported a graph that ONNX Runtime cannot run, so nothing was written. "
+            f"Export the same checkpoint with PyTorch 2.13. The cause was: {error}"
+        ) from error
     expected = predictor.predict(scene)
     rows = [scene.tracks.ids.tolist().index(track) for track in expected.track_ids]
     return float(np.abs(xy[rows] + scene.origin - expected.xy).max())

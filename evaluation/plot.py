@@ -164,7 +164,7 @@ def _heading(scene: Scene, agent: int, step: int) -> float:
     path = tracks.xy[agent, near][tracks.valid[agent, near]]
     if np.hypot(*(path[-1] - path[0])) < 2.5 and len(lanes):
         path = lanes[np.square(lanes - tracks.xy[agent, step]).sum(-1).min(1).argmin()]
-    return np.angle(complex(*(path[-1] - path[0])))
+    return float(np.angle(complex(*(path[-1] - path[0]))))
 
 
 def _modes(ax: Axes, scene: Scene, forecast: Forecast) -> None:

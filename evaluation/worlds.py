@@ -38,7 +38,8 @@ def form_worlds(
     if len(xy) == 1 or (are_worlds(prob) if joint is None else joint):
         return xy, ranked[0]
     surprise = -np.log(np.maximum(ranked, 1e-30))
-    choices, cost = np.zeros((1, 0), int), np.zeros(1)  # [worlds, agents so far], [worlds]
+    choices: np.ndarray = np.zeros((1, 0), int)  # [worlds, agents so far]
+    cost: np.ndarray = np.zeros(1)  # [worlds]
     for agent in range(len(xy)):
         clashes = collide(xy[:agent, :, None], xy[agent], collision_m)  # [earlier agents, their modes, its modes]
         near = np.flatnonzero(clashes.any((1, 2)))

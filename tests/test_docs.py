@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, TINY, read_json, write_pedestrians
+from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
 from utils import flags
 
 PAGES = [
@@ -37,6 +37,7 @@ def shortened(words):
     return ["--train_epochs", "1", *(["--set", *TINY["lanecast"]] if is_lanecast else [])]
 
 
+@pytest.mark.skipif(not EXPORTS_ANY_MODEL, reason="this PyTorch cannot export the manual's model")
 def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)

@@ -42,7 +42,7 @@ def polygons(road_map: RoadMap, origin: np.ndarray) -> tuple[list[np.ndarray], l
 
     def outline(element: int) -> np.ndarray:
         """A crossing's goes along its first edge, and back along its second."""
-        parts = [np.zeros((0, 3))]
+        parts: list[np.ndarray] = [np.zeros((0, 3))]
         for line in np.flatnonzero(road_map.lines.element == element).tolist():
             points = road_map.lines.points(line)
             parts.append(points[::-1] if road_map.lines.part[line] == Part.SECOND_EDGE else points)

@@ -95,11 +95,11 @@ class Lanecast(Forecaster):
 
         targets: [targets, 2]; focal: [scenes], the row of each scene's focal agent.
         """
-        augmentations = self.lenses[:0] if self.training else self.lenses  # [augmentations, 2]
-        extra_targets = targets[focal][:, None].expand(-1, len(augmentations), -1).flatten(0, 1)
-        extra_factors = augmentations.repeat(focal.shape[0], 1)
-        all_targets = torch.cat([targets, extra_targets])
-        all_factors = torch.cat([augmentations.new_ones(targets.shape), extra_factors])
+        all_targets, all_factors = targets, self.lenses.new_ones(targets.shape)
+        if not self.training and len(self.lenses):
+            extra_targets = targets[focal][:, None].expand(-1, len(self.lenses), -1).flatten(0, 1)
+            all_targets = torch.cat([targets, extra_targets])
+            all_factors = torch.cat([all_factors, self.lenses.repeat(focal.shape[0], 1)])
         views = build_views(observed, kind, ego, lanes, all_targets, all_factors, self.settings)
         return views | {"focal": focal, "index": targets}
 

@@ -8,6 +8,7 @@ import export
 from data.store import Store
 from loader import Predictor
 from models.lanecast.portable import onnx_inputs, padded
+from tests.support import EXPORTS_ANY_MODEL
 from utils.errors import UserError
 
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -17,6 +18,8 @@ HAS_MASKS = {"av1": False, "av2": True}
 @pytest.fixture(scope="module", params=["av1", "av2"])
 def exported(request, trained, tmp_path_factory):
     path = tmp_path_factory.mktemp("onnx") / "model.onnx"
+    if request.param == "av1" and not EXPORTS_ANY_MODEL:
+        pytest.skip("this PyTorch cannot export test-time augmentation")
     masks = ["--masks"] if HAS_MASKS[request.param] else []
     export.main(["--model_path", str(trained[request.param]), "--output", str(path), *masks])
     return request.param, onnxruntime.InferenceSession(path)
