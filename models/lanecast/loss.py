@@ -18,10 +18,9 @@ class LanecastLoss(MeanLoss):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        LanecastLossSettings.read(cfg)  # which refuses a wrong value now
+        self._read_settings()  # which refuses a wrong value now
 
-    @property
-    def settings(self) -> LanecastLossSettings:
+    def _read_settings(self) -> LanecastLossSettings:
         """Read afresh, since a program may change `cfg` as training goes on."""
         return LanecastLossSettings.read(self.cfg)
 
@@ -29,7 +28,7 @@ class LanecastLoss(MeanLoss):
         return self._weights(data).sum().repeat(3)
 
     def terms(self, out: dict[str, Any], data: Batch) -> Terms:
-        settings, weight = self.settings, self._weights(data)
+        settings, weight = self._read_settings(), self._weights(data)
         truth, valid = local_truth(out, data)
         last, share = last_seen(valid), valid / valid.sum(1, keepdim=True).clamp_min(1)
         rows, end = torch.arange(len(last), device=last.device), at_step(truth, last)
@@ -50,4 +49,4 @@ class LanecastLoss(MeanLoss):
 
     def _weights(self, data: Batch) -> Tensor:
         scene, agent = data.targets.unbind(1)
-        return data.future.valid[scene, agent].any(1) * torch.where(agent == 0, self.settings.focal_weight, 1.0)
+        return data.future.valid[scene, agent].any(1) * torch.where(agent == 0, self._read_settings().focal_weight, 1.0)

@@ -19,15 +19,14 @@ class SimplLoss(MeanLoss):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        SimplLossSettings.read(cfg)  # which refuses a wrong value now
+        self._read_settings()  # which refuses a wrong value now
 
-    @property
-    def settings(self) -> SimplLossSettings:
+    def _read_settings(self) -> SimplLossSettings:
         """Read afresh, since a program may change `cfg` as training goes on."""
         return SimplLossSettings.read(self.cfg)
 
     def terms(self, out: Tensors, data: Batch) -> Terms:
-        settings = self.settings
+        settings = self._read_settings()
         truth, valid = local_truth(out, data)
         last = last_seen(valid)
         valid = valid & (last > 0)[:, None]

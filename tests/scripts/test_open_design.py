@@ -68,6 +68,11 @@ def test_the_highest_of_a_rising_metric_is_best(own_run):
     assert torch.load(own_run / "best.tar")["epoch"] == 1 + np.argmax(values)
 
 
+def test_a_key_that_a_subclassed_evaluator_adds_can_choose_the_best(features, tmp_path):
+    (row,) = run(tmp_path, *MAP_CFG, "--features_dir", features / "av2", "--train_epochs", 1, "--rank_metric", "crowd")
+    assert torch.load(tmp_path / "best.tar")["history"][0]["crowd"] == row["crowd"] > 0
+
+
 def test_a_batch_field_of_its_own_costs_neither_the_predictor_nor_the_attack(own_run, features, raw, tmp_path):
     flags = ["--model_path", own_run / "last.tar", "--features_dir", features / "av2"]
     metrics = evaluate(tmp_path, *flags, "--attack", 0.5)
