@@ -12,8 +12,9 @@ from data.collate import batch_of
 from data.scene import Scene
 from data.store import Store
 from data.synthetic.source import Synthetic
-from loader import Predictor
 from tests.support import finish, loader_for, moved, needs_cuda, predictor_for, start
+from utils.devices import without_tf32
+from utils.tensors import to_device
 
 every_model = pytest.mark.parametrize("model", ["lanecast", "simpl", "constant_velocity"])
 both_data_sets = pytest.mark.parametrize("data_ver", ["av1", "av2"])
@@ -110,11 +111,12 @@ def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model
 @needs_cuda
 @every_model
 @both_data_sets
+@without_tf32()
 def test_cuda_agrees_with_the_cpu(model, data_ver):
-    on_cpu, scene = predictor_for(model, data_ver), Synthetic(1, data_ver=data_ver).read("1")
-    on_gpu = Predictor(loader_for(model, data_ver).get_model().cuda(), on_cpu.horizon, "cuda")
-    np.testing.assert_allclose(on_gpu(scene).xy, on_cpu(scene).xy, rtol=0, atol=5e-3)
-    np.testing.assert_allclose(on_gpu(scene).prob, on_cpu(scene).prob, rtol=0, atol=5e-3)
+    net, batch = loader_for(model, data_ver).get_model().eval(), batch_of([Synthetic(1, data_ver=data_ver).read("1")])
+    on_cpu = net.post_process(net(net.pre_process(batch)))
+    on_gpu = net.cuda().post_process(net(net.pre_process(batch)))
+    torch.testing.assert_close(to_device(on_gpu, "cpu"), on_cpu, rtol=0, atol=5e-3)
 
 
 def test_at_the_limits_of_a_scene_each_model_finishes_or_names_it_within_4_gib():

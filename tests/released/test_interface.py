@@ -1,11 +1,13 @@
 """Everything that release 0.1.0 offered is still there, and can still be called in the same way."""
 
 import importlib
+import sys
 from enum import Enum
 from functools import reduce
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.released.interface import describe_config, describe_flags, signature
 from tests.support import read_json
@@ -44,11 +46,14 @@ def test_the_comparison_of_signatures(then, now, same):
     assert accepts_the_same_calls(then, now) == same
 
 
-def is_built_by_a_library(value):
-    """Such a class takes whatever this version of Python or PyTorch takes."""
-    return isinstance(value, type) and (
-        issubclass(value, Enum) or getattr(value.__init__, "__module__", "").startswith("torch.")
-    )
+def is_built_by_another_version(value):
+    """An enum takes what Python's does, and some classes what PyTorch's do. They were recorded with 3.11 and 2.13."""
+    if not isinstance(value, type):
+        return False
+    if issubclass(value, Enum):
+        return sys.version_info[:2] != (3, 11)
+    is_pytorchs = getattr(value.__init__, "__module__", "").startswith("torch.")
+    return is_pytorchs and not torch.__version__.startswith("2.13.")
 
 
 @pytest.mark.parametrize("module_name", RELEASED["modules"])
@@ -56,7 +61,7 @@ def test_names_and_signatures(module_name):
     module = importlib.import_module(module_name)
     for name, then in RELEASED["modules"][module_name].items():
         value = reduce(getattr, name.split("."), module)
-        if is_built_by_a_library(value):
+        if is_built_by_another_version(value):
             continue
         now = signature(value)
         assert then is None or accepts_the_same_calls(then, now), f"{name} took ({then}) and takes ({now})"
