@@ -90,7 +90,7 @@ def check_config(loader: Loader) -> None:
     """A checkpoint that was passed on without its loss or its evaluator can still be scored."""
     config = loader.config
     optional = [name for name in ("loss", "eval") if name in config.stored_classes or config.folder]
-    loader.check_config([name for name in SECTIONS if name not in optional or config.has_class(name)])
+    loader.check_config([name for name in SECTIONS if name not in optional or config.class_if_found(name)])
 
 
 def dataset_for_all(args: Namespace, loaders: list[Loader]) -> Any:

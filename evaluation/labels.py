@@ -16,17 +16,13 @@ class LabelFile(PathTable):
 
     def paths(self, scene_id: str, steps: int) -> dict[str, np.ndarray]:
         """Each track's true path, [steps, 2]. A row may be repeated, but not contradicted."""
-        paths = {}
-        for track, (rows, _) in self.read(scene_id).items():
-            if (rows != rows[0]).any():
-                raise UserError(f"{self.path} has different labels for track {track} of scene {scene_id}.")
-            paths[track] = rows[0, :steps]
-        return paths
+        return self._one_path_each(scene_id, self.read(scene_id), steps)
 
     def truth(self, scene_id: str, steps: int, agents: str) -> Truth:
         """From the labels alone, which do not say what kind an agent is."""
-        paths = self.paths(scene_id, steps)
-        flagged = [track for track, (_, is_focal) in self.read(scene_id).items() if is_focal.any()]
+        tracks = self.read(scene_id)
+        paths = self._one_path_each(scene_id, tracks, steps)
+        flagged = [track for track, (_, is_focal) in tracks.items() if is_focal.any()]
         focal = flagged if len(flagged) == 1 else []
         if agents == "focal" and not focal:
             if len(paths) > 1:
@@ -39,3 +35,13 @@ class LabelFile(PathTable):
         role = np.array([Role.FOCAL] * len(focal) + [Role.SCORED] * len(others))
         xy = np.array([paths[track] for track in focal + others])
         return Truth(scene_id, focal + others, np.full(len(xy), Kind.UNKNOWN), role, xy, np.ones(xy.shape[:2], bool))
+
+    def _one_path_each(
+        self, scene_id: str, tracks: dict[str, tuple[np.ndarray, np.ndarray]], steps: int
+    ) -> dict[str, np.ndarray]:
+        paths = {}
+        for track, (rows, _) in tracks.items():
+            if (rows != rows[0]).any():
+                raise UserError(f"{self.path} has different labels for track {track} of scene {scene_id}.")
+            paths[track] = rows[0, :steps]
+        return paths

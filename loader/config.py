@@ -107,12 +107,11 @@ class Config:
             raise UserError(f"{section}.{role.key} is {reference!r}: {error}") from error
         return found
 
-    def has_class(self, section: str) -> bool:
+    def class_if_found(self, section: str) -> type | None:
         try:
-            self.named_class(section)
+            return self.named_class(section)
         except UserError:
-            return False
-        return True
+            return None
 
     def settings_type(self, section: str) -> type[Settings] | None:
         """The record that a section's class reads it into, if it has one."""

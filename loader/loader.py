@@ -257,7 +257,7 @@ class Loader:
 
     def evaluator_type(self) -> type | None:
         """None if it cannot be found. A checkpoint that was passed on without its evaluator can still be scored."""
-        return self.config.named_class("eval") if self.config.has_class("eval") else None
+        return self.config.class_if_found("eval")
 
     def _our_eval_cfg(self) -> dict[str, Any]:
         return self.config["eval"] | {"config_folder": self.config.folder}

@@ -19,7 +19,7 @@ from evaluation.forecast import Forecast
 from evaluation.from_batch import split_scenes
 from loader.loader import Loader
 from loader.pipeline import Pipeline, require_finite
-from utils.distributed import choose_device
+from utils.devices import choose_device
 from utils.errors import UserError
 from utils.moved import current_name
 

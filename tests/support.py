@@ -84,6 +84,10 @@ def read_json(path):
     return json.loads(path.read_text())
 
 
+def history(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

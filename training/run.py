@@ -51,7 +51,6 @@ class Run:
         stretches = tuple((size, steps) for size, steps in self.saved.get("stretches", ()))
         self.progress = Progress(int(self.saved.get("epoch", 0)), self.saved.get("step", 0), stretches)
         self._facts: dict[str, Any] = {}
-        self._warnings: list[str] = []
 
     def _find_start(self) -> tuple[Any, bool, Any, Checkpoint | None]:
         args, restarted = self.args, self.world.recall("run")
@@ -79,12 +78,11 @@ class Run:
         self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None, warnings: Sequence[str] = ()
     ) -> None:
         """Compare this run with the one that it resumes, then claim the folder. `warnings` are recorded in it."""
-        self._warnings = list(warnings)
         self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
         if spec is not None:
             self._facts["spec"] = spec.stored()
         notes = self._compare(data, settings) if "format" in self.saved else []
-        self.folder = self.world.on_main(self._claim)
+        self.folder = self.world.on_main(lambda: self._claim(warnings))
         self.logger.print(f"run folder: {self.folder}")
         for warning in warnings:
             self.logger.print(f"warning: {warning}", show=False)
@@ -109,7 +107,7 @@ class Run:
             self.progress = Progress(self.progress.epoch, self.progress.step)
         return serious + changes("settings", settings)
 
-    def _claim(self) -> Path:
+    def _claim(self, warnings: Sequence[str]) -> Path:
         folder = self.folder or new_folder(self.loader.network_name().lower())
         folder.mkdir(parents=True, exist_ok=True)
         if self._lock is None:  # the folder was not there at the start
@@ -122,7 +120,7 @@ class Run:
             self.history = [row | {"best": False} for row in self.history]
         versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")}
         origin = {"command": sys.argv, "versions": versions | {"python": platform.python_version()}}
-        write_json(folder / "config.json", self._facts | origin | {"commit": _commit(), "warnings": self._warnings})
+        write_json(folder / "config.json", self._facts | origin | {"commit": _commit(), "warnings": list(warnings)})
         self._write_history(folder)
         self.logger = Logger(folder, self.progress.step)
         return folder

@@ -65,6 +65,11 @@ NAMES = {
         "map_name": "data.readers.av1_files:map_name",
     },
     "data.readers.convert": {"from_dataframe": "data.readers.frame:from_dataframe"},
+    "data.store.reader": {
+        "FORMAT": "data.store.manifest:FORMAT",
+        "UNFINISHED": "data.store.manifest:UNFINISHED",
+        "VERSION": "data.store.manifest:VERSION",
+    },
     "data.vocabulary": {"HORIZONS": "data.spec:HORIZONS"},
     "evaluation.report": {
         "Estimates": "evaluation.intervals:Estimates",

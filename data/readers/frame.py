@@ -56,8 +56,9 @@ def from_dataframe(
     frame = _known_columns(tracks, spec)
     origin, dense = build_tracks(_rows(frame, spec, focal, now), spec.horizon)
     dense = with_core(dense, dense.core, spec.obs_len)
-    if spec.has_motion:
-        dense = _with_missing_motion(dense, [name for name in _MOTION if name not in frame], spec.step_s)
+    missing = [name for name in _MOTION if name not in frame]
+    if spec.has_motion and missing:
+        dense = _with_missing_motion(dense, missing, spec.step_s)
     pieces, road_map = _lanes(lanes, origin, spec)
     return Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map)
 

@@ -1,5 +1,6 @@
 """The feature store: each split's scenes, in a few large files."""
 
-from data.store.reader import FORMAT, MANIFEST, UNFINISHED, VERSION, Store, map_table
+from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION
+from data.store.reader import Store, map_table
 
 __all__ = ["FORMAT", "MANIFEST", "UNFINISHED", "VERSION", "Store", "map_table"]

@@ -16,12 +16,12 @@ from data.road_map import RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
 from data.store.details import Details, unpack, with_details
-from data.store.manifest import FORMAT as FORMAT
 from data.store.manifest import MANIFEST, Entry, command_for, damaged, gaps_in, read_manifest
-from data.store.manifest import UNFINISHED as UNFINISHED
-from data.store.manifest import VERSION as VERSION
 from data.store.record import ARRAYS, TEXTS, checksum, decode, decode_city
 from utils.errors import UserError, nearest
+from utils.moved import moved_names
+
+__getattr__ = moved_names(__name__)
 
 
 def map_file(path: Path) -> pa.Buffer:

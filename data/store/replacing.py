@@ -44,21 +44,22 @@ def refuse_other_files(folder: Path, header: dict[str, Any]) -> None:
 
 def refuse_loss(folder: Path, source: Source, origin: str | None) -> None:
     """Real scenes give way to fewer only if those are all that is left in `origin`, the folder that they came from."""
-    held = _count_real_scenes(folder)
     count = len(source.items)
-    same_origin = origin in (None, read_json(folder / JOURNAL).get("origin"))
-    if held and getattr(source, "is_synthetic", False):
+    is_synthetic = getattr(source, "is_synthetic", False)
+    if is_synthetic:
         newcomers = "synthetic ones"
-    elif count < held and count < whole_count(source):
+    elif count < whole_count(source):
         newcomers = f"the first {count} alone"
-    elif count < held and not same_origin:
+    elif origin not in (None, read_json(folder / JOURNAL).get("origin")):
         newcomers = f"the {count} in {origin}"
     else:
-        return
-    raise UserError(
-        f"{folder} holds {held} real scenes, which would be replaced by {newcomers}. "
-        "Choose another --save_dir, or add --overwrite."
-    )
+        return  # the usual case, in which no shard is opened
+    held = _count_real_scenes(folder)
+    if held > (0 if is_synthetic else count):
+        raise UserError(
+            f"{folder} holds {held} real scenes, which would be replaced by {newcomers}. "
+            "Choose another --save_dir, or add --overwrite."
+        )
 
 
 def _count_real_scenes(folder: Path) -> int:

@@ -1,6 +1,5 @@
 """A user's own model, batch field, metrics and horizon, from outside the repository."""
 
-import json
 from argparse import Namespace
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ from data.synthetic.source import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.predictions import PredictionFile
 from loader import Loader, Predictor
-from tests.support import TINY, USER, evaluate, finish, read_json, start
+from tests.support import TINY, USER, evaluate, finish, history, read_json, start
 from utils.errors import UserError
 
 MAP_CFG = ["--adv_cfg_path", USER / "map_cfg.py"]
@@ -31,10 +30,6 @@ PLAIN_PARTS = ["dataset.dataset=data.dataset:SceneDataset", "eval.evaluator=util
 def run(folder, *flags):
     train.main([*map(str, flags), "--output_dir", str(folder), "--device", "cpu", "--no_pbar"])
     return history(folder)
-
-
-def history(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module")

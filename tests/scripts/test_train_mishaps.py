@@ -1,13 +1,11 @@
 """Training goes on, or can start again, after things that are nobody's mistake."""
 
-import json
-
 import pytest
 import torch
 
 import train
 from models.lanecast.network import Lanecast
-from tests.support import TINY, USER, evaluate, finish, needs_cuda, needs_two_gpus, start
+from tests.support import TINY, USER, evaluate, finish, history, needs_cuda, needs_two_gpus, read_json, start
 from training.step import Step
 
 
@@ -15,10 +13,6 @@ def flags_for(features, folder, *more):
     recipe = "--adv_cfg_path config.lanecast_av1_cfg --train_epochs 2 --val_interval 1 --workers 0 --no_pbar"
     places = ["--features_dir", features / "av1", "--output_dir", folder]
     return [str(flag) for flag in [*recipe.split(), *places, *more, "--set", *TINY["lanecast"]]]
-
-
-def history(folder):
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
 def test_use_cuda_without_a_usable_gpu_is_a_warning(features, tmp_path, monkeypatch, capsys):
@@ -64,7 +58,7 @@ def test_two_gpus_train_over_nccl_as_one_does_and_score_the_same(features, tmp_p
 
     flags = ["--model_path", tmp_path / "2" / "last.tar", "--features_dir", features / "av1"]
     finish(start("eval.py", *flags, "--output_dir", tmp_path / "gpus", processes=2, gpus=True))
-    on_gpus = json.loads((tmp_path / "gpus" / "metrics.json").read_text())
+    on_gpus = read_json(tmp_path / "gpus" / "metrics.json")
     assert on_gpus["minfde_k"] == pytest.approx(evaluate(tmp_path / "cpu", *flags)["minfde_k"], abs=1e-3)
 
 
