@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import cast
 
 from data.readers.recognise import named_spec, reader_of, recognise
+from data.readers.set_aside import set_aside
 from data.readers.source import FirstScenes, Source
 from data.spec import find_spec
 from data.store.manifest import SMALL_SCENES
@@ -63,11 +64,17 @@ def main(argv: list[str] | None = None) -> int:
     args = preprocess_flags().parse_args(argv)
     if args.synthetic and args.convention:
         raise UserError("--convention is for --data_dir, not for --synthetic.")
+    if args.raw and args.set_aside:
+        raise UserError("--set_aside writes features, so it takes no --raw.")
     if args.raw:
         write_raw_files(args)
         return 0
     sources = synthetic_sources(args) if args.synthetic else raw_sources(args)
     workers = usable_cores() if args.workers is None else args.workers
+    if args.set_aside:
+        if "train" not in sources:
+            raise UserError(f"--set_aside divides a split named train, and there is only {some(sources)}.")
+        sources = set_aside(sources["train"], args.set_aside, workers)
     origin = str(args.data_dir.resolve()) if args.data_dir else None
     for split, source in sources.items():  # so that a refusal leaves every split as it was
         check_folder(source, args.save_dir / split, args.overwrite, origin)

@@ -1,4 +1,4 @@
-"""Changes to a scene that leave it a plausible one. Each moves the tracks, the lane pieces and the whole map."""
+"""Changes to a scene that leave it a plausible one. The lane pieces and the whole map move with the tracks."""
 
 import itertools
 from collections.abc import Callable
@@ -63,6 +63,13 @@ def warp(scene: Scene, zoom: float, bend: complex) -> Scene:
     if road_map is not None:
         road_map = _move_map(road_map, scene.origin, move, zoom)
     return _rebuilt(scene, move, replace(tracks, **changed), replace(scene.lanes, xy=move(scene.lanes.xy)), road_map)
+
+
+def add_noise(scene: Scene, deviation_m: float, random: np.random.Generator) -> Scene:
+    """Disturb every position of every track, as a coarser sensor or annotator would. The map stays where it is."""
+    tracks = scene.tracks
+    noise = deviation_m * random.standard_normal(tracks.xy.shape, np.float32) * tracks.valid[..., None]
+    return replace(scene, tracks=replace(tracks, xy=tracks.xy + noise))
 
 
 def _rebuilt(scene: Scene, move: Move, tracks: Tracks, lanes: Lanes, road_map: RoadMap | None) -> Scene:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import Dataset
 
-from data.augment import mirror, shift_time, warp
+from data.augment import add_noise, mirror, shift_time, warp
 from data.collate import Sample, collate
 from data.scene import Scene, select_agents
 from data.scene_list import SceneList
@@ -31,6 +31,8 @@ class DatasetSettings(Settings):
     zoom: NotNegative = 0.0  # the standard deviation of the log of its scale
     bend: NotNegative = 0.0  # the most curvature, a metre, that is added to its roads
     thin_partial: bool = False  # keep a target only as often as it is seen, which costs less than weighting its loss
+    noise_m: NotNegative = 0.0  # the highest standard deviation of the noise that is added to its positions,
+    noise_prob: Probability = 0.2  # and the chance that any is
     whole_map: bool = False  # put the whole map, and the source's own details, in the batch
 
     def __post_init__(self) -> None:
@@ -64,6 +66,8 @@ class SceneDataset(Dataset[Sample]):
         bend: float = 0.0,
         thin_partial: bool = False,
         whole_map: bool = False,
+        noise_m: float = 0.0,
+        noise_prob: float = 0.2,
     ) -> None:
         DatasetSettings.read(locals())  # which refuses a wrong type or range
         store = dir if isinstance(dir, SceneList) else Store(dir)
@@ -85,6 +89,7 @@ class SceneDataset(Dataset[Sample]):
         self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
         self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial
+        self.noise_m, self.noise_prob = noise_m, noise_prob
         if whole_map:
             store.read_whole_map()
         if verbose:
@@ -114,6 +119,8 @@ class SceneDataset(Dataset[Sample]):
         if self.zoom or self.bend:
             bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())
             scene = warp(scene, np.exp(self.zoom * random.normal()), bend)
+        if self.noise_m and random.random() < self.noise_prob:
+            scene = add_noise(scene, self.noise_m * random.random(), random)
         return scene
 
     def _draw_targets(self, scene: Scene, random: np.random.Generator) -> np.ndarray:

@@ -81,7 +81,7 @@ class MeanLoss(nn.Module):
         return None
 
     def forward(self, out: Tensors, data: Batch) -> Tensors:
-        terms = self.terms(out, to_device(data, out["xy"].device))
+        terms = self.terms(out, to_device(data, out["xy" if "xy" in out else "index"].device))
         means = {name: total / count.clamp_min(1e-9) for name, (total, count) in terms.items()}
         return means | {"loss": torch.stack(list(means.values())).sum()}
 

@@ -26,6 +26,12 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
     return number
 
 
+def _share(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError("must be a number between 0 and 1")
+    return float(text)
+
+
 def _parser(description: str, *examples: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
         usage="%(prog)s [flags]",
@@ -73,6 +79,7 @@ def preprocess_flags() -> argparse.ArgumentParser:
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
+    add("--set_aside", type=_share, metavar="SHARE", help="read train alone, and write so much of its streets as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
     add = parser.add_argument_group("synthetic scenes").add_argument
     add("--seed", type=_at_least(0), default=0, help="default: %(default)s")

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,3 +40,21 @@ def at_step(values: Tensor, step: Tensor) -> Tensor:
 def bernstein(order: int, t: Tensor) -> Tensor:
     """The weights of a Bézier curve's control points: [times] -> [times, order + 1]."""
     return torch.stack([math.comb(order, i) * t**i * (1 - t) ** (order - i) for i in range(order + 1)], -1)
+
+
+def spline_weights(knot_steps: list[int]) -> Tensor:
+    """The natural cubic spline that starts at zero, one step before step 0, and passes through values at these steps.
+
+    Returns [steps, knots], which takes those values to the spline's at every step up to the last knot.
+    """
+    steps = knot_steps[-1] + 1
+    knots = (np.array([-1, *knot_steps]) + 1) / steps
+
+    def basis(time: np.ndarray) -> np.ndarray:
+        """Such a spline is a line, plus multiples of the cubed distance from each knot."""
+        return np.column_stack([np.abs(time[:, None] - knots) ** 3, np.ones_like(time), time])
+
+    at_knots = basis(knots)
+    straight_outside = np.pad(at_knots[:, -2:].T, ((0, 0), (0, 2)))  # the two conditions that make it natural
+    coefficients = np.linalg.inv(np.vstack([at_knots, straight_outside]))[:, 1 : len(knots)]
+    return torch.tensor(basis(np.arange(1, steps + 1) / steps) @ coefficients, dtype=torch.float32)

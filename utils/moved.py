@@ -28,6 +28,7 @@ MODULES = {
     "loader.step": "training.step",
     "loader.validate": "training.validate",
     "models.attack": "evaluation.attack",
+    "models.lanecast.select": "models.select",
     "utils.batch": "data.batch",
     "utils.ensemble": "evaluation.ensemble",
     "utils.evaluator": "evaluation.evaluator",

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from data.batch import Paths, from_host
 from data.vocabulary import OTHER_SIDE, PIECE_POINTS, Flag
-from models.lanecast.motion import IDENTITY_CHANNELS, Motion
-from models.lanecast.select import Choice
+from models.motion import IDENTITY_CHANNELS, Motion
+from models.select import Choice
 from models.lanecast.settings import LanecastSettings
 from utils.geometry import direction, length
 

@@ -17,8 +17,8 @@ from models.lanecast.features import (
     neighbour_features,
     own_features,
 )
-from models.lanecast.motion import IDENTITY_CHANNELS, Motion, motion_of, travel_heading
-from models.lanecast.select import Choice, LanesAround, cheapest, corridor_cost
+from models.motion import IDENTITY_CHANNELS, Motion, motion_of, travel_heading
+from models.select import Choice, LanesAround, cheapest, corridor_cost
 from models.lanecast.settings import LanecastSettings
 from utils.geometry import frame_of, length
 from utils.moved import moved_names
@@ -48,7 +48,7 @@ def build_views(
     settings = LanecastSettings.read(cfg)
     lane_xy, lane_flags, _ = lanes
     scene, agent = targets.unbind(1)
-    everyone = motion_of(observed, kind, ego, settings)
+    everyone = motion_of(observed, kind, ego, settings.use_heading, settings.g_step_s)
     motion = Motion(*(values[scene, agent] for values in everyone))
 
     # Each target's frame, the stretch of road that it may cover, and the lane pieces nearest to that.

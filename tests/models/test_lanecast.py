@@ -18,7 +18,7 @@ from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.pipeline import Pipeline
 from models.lanecast import views
-from models.lanecast.select import cheapest
+from models.select import cheapest
 from tests.support import loader_for, predictor_for
 from utils.errors import UserError
 

@@ -12,6 +12,7 @@ _ABSENT = 1e9
 _TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
 _TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index would be worth metres in a huge one
 _WRONG_WAY_M = 5.0
+_SHORTEST_HALF_M = 0.01  # a shorter piece has no direction
 _OFF_CENTRE = 0.3  # metres of cost for a metre from the middle of the corridor
 
 
@@ -51,11 +52,22 @@ class LanesAround:
 
     def nearest_course(self) -> tuple[Tensor, Tensor]:
         """The direction of the closest piece, [targets, 2], and whether there is one."""
-        along, across = self.x * self.cos + self.y * self.sin, self.x * self.sin - self.y * self.cos
-        closest = cheapest((along.abs() - self.half).relu() + across.abs(), self.present & (self.half > 0.01), 1)
+        closest = cheapest(self._distance_m(), self.present & (self.half > _SHORTEST_HALF_M), 1)
         return torch.cat([self.cos.gather(1, closest.item), self.sin.gather(1, closest.item)], 1), closest.real
 
     @torch.no_grad()
+    def beside(self, heading: Tensor, count: int) -> Choice:
+        """The closest pieces that run each target's way."""
+        cost = self._distance_m() + self._wrong_way_m(heading)
+        return cheapest(cost, self.present & (self.half > _SHORTEST_HALF_M), count)
+
+    @torch.no_grad()
     def ahead(self, heading: Tensor, reach: Tensor, count: int) -> Choice:
-        against = 1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:]
-        return cheapest(corridor_cost(self.x, self.y, heading, reach) + _WRONG_WAY_M * against, self.present, count)
+        return cheapest(corridor_cost(self.x, self.y, heading, reach) + self._wrong_way_m(heading), self.present, count)
+
+    def _distance_m(self) -> Tensor:
+        along, across = self.x * self.cos + self.y * self.sin, self.x * self.sin - self.y * self.cos
+        return (along.abs() - self.half).relu() + across.abs()
+
+    def _wrong_way_m(self, heading: Tensor) -> Tensor:
+        return _WRONG_WAY_M * (1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:])

@@ -8,7 +8,6 @@ from torch import Tensor
 from data.batch import Paths
 from data.spec import steps_in
 from data.vocabulary import Kind
-from models.lanecast.settings import LanecastSettings
 from utils.errors import UserError
 from utils.geometry import at_step, direction, length, unit
 from utils.masks import last_seen
@@ -32,21 +31,21 @@ class Motion(NamedTuple):
     identity: Tensor  # the kind; whether it is the ego vehicle; whether it is the focal agent
 
 
-def motion_of(observed: Paths, kind: Tensor, ego: Tensor, settings: LanecastSettings) -> Motion:
+def motion_of(observed: Paths, kind: Tensor, ego: Tensor, use_heading: bool, step_s: float) -> Motion:
     last = last_seen(observed.valid)
     now = at_step(observed.xy, last)
     past = (observed.xy - now[:, :, None]) * observed.valid[..., None]
-    if settings.use_heading:
+    if use_heading:
         if observed.heading is None or observed.velocity is None:
             raise UserError("net.use_heading needs measured headings and velocities, and these scenes have none.")
         velocity = at_step(observed.velocity, last)
         facing = direction(at_step(observed.heading[..., None], last)[..., 0])
     else:
-        recent_steps = steps_in(_RECENT_S, settings.g_step_s, at_least=2)
+        recent_steps = steps_in(_RECENT_S, step_s, at_least=2)
         recent = torch.arange(past.shape[2], device=now.device) > last[..., None] - recent_steps
-        velocity = _fit_velocity(past, observed.valid & recent, settings.g_step_s)
+        velocity = _fit_velocity(past, observed.valid & recent, step_s)
         facing = torch.zeros_like(now)
-    overall = _fit_velocity(past, observed.valid, settings.g_step_s)
+    overall = _fit_velocity(past, observed.valid, step_s)
 
     is_kind = kind[..., None] == torch.arange(len(Kind), device=kind.device)
     is_focal = (torch.arange(kind.shape[1], device=kind.device) == 0).expand_as(ego)

@@ -1,0 +1,5 @@
+from config.routecast import RoutecastEthUcy
+
+
+class AdvCfg(RoutecastEthUcy):
+    """The small Routecast model, for any fold of ETH/UCY."""

@@ -1,0 +1,168 @@
+"""A view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from data.spec import steps_in
+from data.vocabulary import Flag
+from models.motion import IDENTITY_CHANNELS
+from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project, to_axes
+from models.routecast.settings import RoutecastSettings
+from models.routecast.view import View
+from utils.geometry import length
+
+_RECENT_S = 2.0  # of the past is also given in each route's coordinates,
+_RECENT_POINTS = 7  # at no more than so many steps
+_STATION_STRIDE = 3  # a route's turn and flags are read at every third point,
+_STATIONS = slice(POINTS_BEHIND % _STATION_STRIDE + _STATION_STRIDE, None, _STATION_STRIDE)  # the target's among them
+_STATION_COUNT = 12
+_ROAD_FLAGS = Flag.INTERSECTION + 1  # the first four flags: the turns, traffic control and intersections
+
+# Typical sizes, in the model's unit, which bring each feature near 1.
+_SPEED = 4.0
+_LANE_WIDTH = 3.5
+_NEAR = 6.0
+_FAR = 20.0
+_FINE_SPEED = 2.0
+
+NEIGHBOUR_CHANNELS = 18 + IDENTITY_CHANNELS + 1
+
+
+class Features(NamedTuple):
+    own: Tensor  # [targets, channels]
+    route: Tensor  # [targets, routes, channels]
+    neighbour: Tensor  # [targets, routes, neighbours, NEIGHBOUR_CHANNELS]
+    is_neighbour: Tensor  # [targets, neighbours]
+    start: Tensor  # [targets, routes, 2]: where the target is, in each route's coordinates
+    speed: Tensor  # [targets, routes]: its speed along each
+
+
+def own_channels(settings: RoutecastSettings) -> int:
+    return 5 * settings.g_obs_len + 2 + IDENTITY_CHANNELS
+
+
+def route_channels(settings: RoutecastSettings) -> int:
+    pose, stations, landmarks = 6, _STATION_COUNT * (3 + _ROAD_FLAGS), 2 * _ROAD_FLAGS
+    return 2 * len(_recent_steps(settings)) + pose + stations + landmarks + len(Flag)
+
+
+def build_features(view: View, settings: RoutecastSettings) -> Features:
+    # Project the target's position, its recent past and its neighbours on every route, all in one go.
+    recent = _recent_steps(settings)
+    past = torch.stack([view.past[:, step] for step in recent], 1)
+    points = torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1)
+    place, course = project(view.routes, points)
+    start, past_place, neighbour_place = place.split([1, len(recent), settings.n_agents], 2)
+
+    time_s = (torch.arange(settings.g_obs_len, device=past.device) - (settings.g_obs_len - 1)) * settings.g_step_s
+    time_s = time_s + view.lost_s[:, None]  # [targets, steps], from its last sighting
+    speed = view.velocity[:, :1].expand_as(view.routes.is_real)
+    steady = speed[..., None] * torch.stack([time_s[:, step] for step in recent], 1)[:, None]
+    seen = torch.stack([view.seen[:, step] for step in recent], 1)
+    departure = (past_place - start - F.pad(steady[..., None], (0, 1))) * seen[:, None, :, None]
+    return Features(
+        own=_own_features(view, time_s, settings.g_step_s),
+        route=torch.cat([departure.flatten(2).asinh(), _pose(view, start[:, :, 0]), _road(view.routes, speed)], 2),
+        neighbour=_neighbour_features(view, neighbour_place - start, course[:, :, -settings.n_agents :], speed, settings.horizon_s),
+        is_neighbour=view.neighbours.is_real,
+        start=start[:, :, 0],
+        speed=speed,
+    )
+
+
+def _recent_steps(settings: RoutecastSettings) -> range:
+    """Evenly spaced, backwards from the step before now."""
+    stride = steps_in(_RECENT_S / _RECENT_POINTS, settings.g_step_s)
+    steps = range(settings.g_obs_len - 2, -1, -stride)[:_RECENT_POINTS]
+    return steps or range(1)
+
+
+def _own_features(view: View, time_s: Tensor, step_s: float) -> Tensor:
+    """The target's past as a departure from constant velocity, and how that changed from step to step."""
+    seen = view.seen[..., None].float()
+    departure = (view.past - view.velocity[:, None] * time_s[..., None]) * seen  # [targets, steps, 2]
+    drift = (departure[:, 1:] - departure[:, :-1]) * seen[:, 1:] * seen[:, :-1] / step_s
+    speed = length(view.velocity)[:, None]
+    parts = [
+        departure.flatten(1).asinh(),
+        (drift.flatten(1) / _FINE_SPEED).asinh(),
+        seen[..., 0] - 1,
+        view.velocity / _SPEED,
+        speed.log1p(),
+        speed.clamp(max=_FINE_SPEED),
+        view.identity,
+    ]
+    return torch.cat(parts, 1)
+
+
+def _pose(view: View, start: Tensor) -> Tensor:
+    """How the target lies on each route: [targets, routes, 6]."""
+    course = view.routes.course[:, :, POINTS_BEHIND]
+    left = start[..., 1]
+    sideways_speed = to_axes(view.velocity[:, None], course)[..., 1]
+    is_free = (torch.arange(left.shape[1], device=left.device) == 0).expand_as(left)
+    parts = [
+        2 * left / _LANE_WIDTH,
+        left.abs().tanh(),
+        sideways_speed.asinh(),
+        3 * course[..., 1],
+        1 - course[..., 0],
+        2 * is_free.float(),
+    ]
+    return torch.stack(parts, -1)
+
+
+def _road(routes: Routes, speed: Tensor) -> Tensor:
+    """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
+    course = to_axes(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
+    flags = routes.flags[..., :_ROAD_FLAGS].float()  # [targets, routes, POINTS, 4]
+
+    # The distance to the first point ahead that has each flag, as a nearness and as a share of the time to get there.
+    number = torch.arange(POINTS_AHEAD + 1, device=flags.device)[:, None]
+    nearness = ((POINTS_AHEAD + 1 - number) * flags[:, :, POINTS_BEHIND:]).amax(2)
+    distance = (POINTS_AHEAD + 1 - nearness) * routes.spacing[:, None, None]
+    is_ahead = nearness > 0
+    parts = [
+        1.5 * course[..., 1],
+        1.5 * (1 - course[..., 0]),
+        0.5 * routes.on_lane[:, :, _STATIONS],
+        0.5 * flags[:, :, _STATIONS].flatten(2),
+        is_ahead * (-distance / _FAR).exp(),
+        is_ahead * (speed[..., None].square() / (2 * distance + _NEAR) / _SPEED).tanh(),
+        0.5 * routes.flags[:, :, POINTS_BEHIND],
+    ]
+    return torch.cat(parts, 2)
+
+
+def _neighbour_features(view: View, offset: Tensor, course: Tensor, speed: Tensor, horizon_s: float) -> Tensor:
+    """offset and course: [targets, routes, neighbours, 2], in the route's coordinates and of the route there."""
+    others = view.neighbours
+    gap, aside = offset.unbind(-1)
+    forward, sideways = to_axes(others.velocity[:, None], course).unbind(-1)
+    speeding_up = to_axes((others.velocity - others.overall)[:, None], course)[..., 0]
+    closing = forward - speed[..., None]
+    in_lane = (-(2 * aside / _LANE_WIDTH).square().clamp(max=30)).exp()
+    leads = in_lane * gap.sigmoid()
+    parts = [
+        (gap / _FAR).asinh(),
+        (gap / _NEAR).tanh(),
+        (gap / (horizon_s * speed[..., None].abs() + _NEAR)).tanh(),
+        (aside / _FAR).asinh(),
+        (aside / _LANE_WIDTH).tanh(),
+        in_lane,
+        2 * leads * (-gap.abs() / _FAR).exp(),
+        leads * (2 * closing / (gap.abs() + _LANE_WIDTH)).tanh(),
+        forward / _SPEED,
+        sideways / _SPEED,
+        closing.asinh() / 2,
+        sideways.asinh() / 2,
+        speeding_up.asinh(),
+        (-length(others.velocity)).exp()[:, None].expand_as(gap),
+        (-length(others.xy) / _NEAR).exp()[:, None].expand_as(gap),
+        (-length(others.overall - view.velocity[:, None]) / _FINE_SPEED).exp()[:, None].expand_as(gap),
+        *to_axes(others.facing[:, None], course).unbind(-1),
+    ]
+    return torch.cat([torch.stack(parts, -1), others.identity[:, None].expand(-1, gap.shape[1], -1, -1)], -1)

@@ -1,0 +1,122 @@
+"""Routecast's layers: from features to one token a route, and from tokens to the mixture."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from models.layers import mlp
+from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels, route_channels
+from models.routecast.mixture import Mixture
+from models.routecast.routes import Routes, from_axes, lay_on
+from models.routecast.settings import RoutecastSettings
+from utils.geometry import bernstein, unit
+
+ABSENT_LOGIT = -1e4
+
+# What an output of 1 stands for, in the model's unit.
+_ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
+_FREE_ACROSS_SPEED = 2.0  # likewise across the free route,
+_LANE_ACROSS = 1.5  # and across a lane, by this much
+_TYPICAL_SCALE_SPEEDS = (0.45, 0.2)  # the first scales, along and across, grow at these speeds
+_LEAST_SCALE = 0.03
+_HIGHEST_CORRELATION = 0.99
+
+
+class Embedding(nn.Module):
+    """A route's token is the sum of three parts: the target's past, the route, and the neighbours along it."""
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        width, narrow = settings.d_embed, settings.d_neighbour
+        self.own = mlp(own_channels(settings), 2 * width, width)
+        self.route = mlp(route_channels(settings), 2 * width, width)
+        self.neighbour = mlp(NEIGHBOUR_CHANNELS, 3 * narrow // 2, narrow)
+        self.crowd = nn.Linear(narrow, width)
+
+    def forward(self, features: Features) -> Tensor:
+        """-> [targets, routes, width]."""
+        neighbours = self.neighbour(features.neighbour) * features.is_neighbour[:, None, :, None]
+        crowd = self.crowd(neighbours.max(2).values.relu())
+        return (self.own(features.own)[:, None] + self.route(features.route) + crowd).float()
+
+
+class RouteLayer(nn.Module):
+    """Each route is compared with the target's other routes, through their maximum and their mean."""
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        width = settings.d_embed
+        self.norm = nn.LayerNorm(width)
+        self.compare = nn.Linear(2 * width, width) if settings.n_routes else None
+        self.update = mlp(width, 2 * width, width)
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, tokens: Tensor, is_real: Tensor) -> Tensor:
+        """tokens: [targets, routes, width]; is_real: [targets, routes]."""
+        normed = self.norm(tokens)
+        if self.compare is not None:
+            highest = (normed + torch.where(is_real, 0.0, ABSENT_LOGIT)[..., None]).max(1).values
+            mean = (normed * (is_real / is_real.sum(1, keepdim=True))[..., None]).sum(1)
+            normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
+        return tokens + self.dropout(self.update(normed))
+
+
+class MixtureHead(nn.Module):
+    """Each route's components. One is a Bézier curve in the route's coordinates, added to constant speed along it."""
+
+    time_s: Tensor
+    curve_basis: Tensor
+    scale_basis: Tensor
+    typical_scale: Tensor
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        control_points = settings.param_order + 1
+        # Two curves; the weight; the tilt of the error's axes; two correlations; two scales, each early and late.
+        self.sizes = [control_points, control_points, 1, 1, 2, 4]
+        self.norm = nn.LayerNorm(settings.d_embed)
+        self.output = nn.Linear(settings.d_embed, settings.n_components * sum(self.sizes))
+        with torch.no_grad():
+            self.output.weight.mul_(0.2)
+            self.output.bias.copy_(self._first_curves(control_points).flatten())
+
+        share = (torch.tensor(settings.waypoint_steps) + 1) / settings.g_pred_len  # [waypoints], of the horizon
+        later_further = torch.linspace(0.08, 1, control_points)
+        typical_scale = settings.horizon_s * share[:, None] ** 0.8 * torch.tensor(_TYPICAL_SCALE_SPEEDS)
+        self.register_buffer("time_s", share * settings.horizon_s, persistent=False)
+        self.register_buffer("curve_basis", (bernstein(settings.param_order, share) * later_further).T, persistent=False)
+        self.register_buffer("scale_basis", torch.kron(torch.stack([share**0, 1 - share]), torch.eye(2)), persistent=False)
+        self.register_buffer("typical_scale", typical_scale, persistent=False)
+
+    def _first_curves(self, control_points: int) -> Tensor:
+        """Components start apart, from braking to speeding up: [components, outputs]."""
+        along = torch.linspace(-0.8, 0.8, self.settings.n_components)[:, None] * torch.linspace(0, 1, control_points) ** 2
+        return F.pad(along, (0, sum(self.sizes) - control_points))
+
+    def forward(self, tokens: Tensor, features: Features, routes: Routes, lost_s: Tensor) -> Mixture:
+        settings = self.settings
+        output = self.output(self.norm(tokens)).unflatten(2, (settings.n_components, -1))
+        along, across, logit, tilt, correlation, log_scale = output.split(self.sizes, 3)  # [targets, routes, components, _]
+
+        # The mean paths, in each route's coordinates and then laid on it.
+        is_free = torch.arange(tokens.shape[1], device=tokens.device)[:, None, None] == 0
+        across_size = torch.where(is_free, _FREE_ACROSS_SPEED * settings.horizon_s, _LANE_ACROSS)
+        steady = features.speed[..., None] * (self.time_s + lost_s[:, None, None])  # [targets, routes, waypoints]
+        along = (features.start[..., :1] + steady)[:, :, None] + _ALONG_SPEED * settings.horizon_s * along @ self.curve_basis
+        across = features.start[..., 1, None, None] + across_size * (across @ self.curve_basis)
+        mean, course = lay_on(routes, along.flatten(2), across.flatten(2))
+
+        # Their errors. A path that leaves its route may tilt the error's axes with it.
+        shape = (tokens.shape[0], -1, len(settings.waypoint_steps), 2)
+        slope = (tilt * self.time_s / settings.horizon_s).flatten(2)
+        course = from_axes(unit(torch.stack([torch.ones_like(slope), slope], -1)), course)
+        scale = self.typical_scale * (log_scale @ self.scale_basis).clamp(max=4).exp().view(shape) + _LEAST_SCALE
+        logit = torch.where(routes.is_real[..., None], 2 * logit[..., 0], ABSENT_LOGIT)
+        return Mixture(
+            log_weight=logit.flatten(1).log_softmax(1),
+            mean=settings.unit_m * mean.view(shape),
+            course=course.view(shape),
+            scale=settings.unit_m * scale,
+            correlation=_HIGHEST_CORRELATION * (correlation.flatten(1, 2) + 1.5).sigmoid(),
+        )

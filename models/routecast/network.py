@@ -1,0 +1,105 @@
+"""The Routecast network: find each target's routes, predict a mixture along them, and choose its modes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from data.batch import Batch, Paths, first_rows
+from models.base import Forecaster, Tensors
+from models.routecast.features import Features, build_features
+from models.routecast.lane_graph import Lanes
+from models.routecast.layers import Embedding, MixtureHead, RouteLayer
+from models.routecast.mixture import Mixture
+from models.routecast.modes import choose_modes
+from models.routecast.settings import RoutecastSettings
+from models.routecast.view import Frames, View, build_view, flip, with_mirror_image
+from utils.geometry import spline_weights
+
+Outputs = dict[str, Any]
+
+
+class Inputs(NamedTuple):
+    view: View  # with `mirror_view`, outside training, this and the features have a second row for each target
+    features: Features
+    frames: Frames
+    index: Tensor  # [targets, 2]: the scene and the agent of each
+    focal: Tensor  # [scenes]: the row of each scene's focal agent
+
+
+class Routecast(Forecaster):
+    """Its `forward` gives a `Mixture`, which is all that training needs. `post_process` chooses `num_modes` paths."""
+
+    settings_type = RoutecastSettings
+    uses_every_parameter = True
+    joint: bool | None = False
+    spline: Tensor
+    waypoint_steps: Tensor
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        self.settings = settings = self.settings_type.read(cfg)
+        self.embedding = Embedding(settings)
+        self.layers = nn.ModuleList(RouteLayer(settings) for _ in range(settings.n_layer))
+        self.head = MixtureHead(settings)
+        self.register_buffer("waypoint_steps", torch.tensor(settings.waypoint_steps), persistent=False)
+        self.register_buffer("spline", spline_weights(settings.waypoint_steps), persistent=False)
+
+    def build_inputs(self, data: Batch) -> Inputs:
+        lanes = Lanes(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links)
+        focal = first_rows(data.target_counts, self.device)
+        return self.inputs_from(data.observed, data.kind, data.ego, lanes, data.targets, focal)
+
+    def inputs_from(
+        self, observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, focal: Tensor
+    ) -> Inputs:
+        """From plain tensors, which are named as in a `Batch`."""
+        view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
+        if self._is_mirroring:
+            view = with_mirror_image(view)
+        return Inputs(view, build_features(view, self.settings), frames, targets, focal)
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        routes = inputs.view.routes
+
+        # One token for each route of each target, which then learns how it compares with the target's other routes.
+        tokens = self.embedding(inputs.features)  # [targets, routes, width]
+        for layer in self.layers:
+            tokens = layer(tokens, routes.is_real)
+
+        # Each token gives a few components of the target's mixture. Half precision cannot hold a position.
+        with torch.autocast(tokens.device.type, enabled=False):
+            mixture = self.head(tokens, inputs.features, routes, inputs.view.lost_s)
+        if self._is_mirroring:
+            mixture = _pooled_with_mirror_image(mixture)
+
+        placing = {"index": inputs.index, "focal": inputs.focal, **inputs.frames._asdict()}
+        return {"mixture": mixture, "tokens": tokens, "waypoint_steps": self.waypoint_steps, **placing}
+
+    def post_process(self, out: Outputs) -> Tensors:
+        with torch.autocast(self.device.type, enabled=False):
+            modes = choose_modes(out["mixture"], self.num_modes, self.settings.n_components)
+            xy = self.whole_paths(modes.waypoints, out)
+            error = (modes.error @ self.spline.T).abs()
+        return super().post_process(out | {"xy": xy, "prob": modes.prob, "error": error})
+
+    def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
+        """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading can only stay put."""
+        return self.spline @ (waypoints * out["has_heading"][:, None, None, None])
+
+    def log_likelihood(self, out: Outputs, xy: Tensor, valid: Tensor) -> Tensor:
+        """Of one path a target, [targets, steps, 2] in the scene's frame, at its waypoints up to the first not valid."""
+        local = (xy[:, self.waypoint_steps] - out["anchor"][:, None]) @ out["frame"]
+        return out["mixture"].log_likelihood(local, valid[:, self.waypoint_steps])
+
+    @property
+    def _is_mirroring(self) -> bool:
+        return self.settings.mirror_view and not self.training
+
+
+def _pooled_with_mirror_image(both: Mixture) -> Mixture:
+    """From two rows a target to one, with twice the components."""
+    plain, image = (Mixture(*halves) for halves in zip(*(values.unflatten(0, (2, -1)) for values in both), strict=True))
+    image = image._replace(mean=flip(image.mean), course=flip(image.course))
+    pooled = Mixture(*(torch.cat(pair, 1) for pair in zip(plain, image, strict=True)))
+    return pooled._replace(log_weight=pooled.log_weight.log_softmax(1))

@@ -1,0 +1,58 @@
+"""The keys of the Routecast networks and their losses. The defaults are the small size, for Argoverse 1."""
+
+from dataclasses import dataclass
+
+from data.shared_keys import SharedKeys
+from utils.settings import Depth, NotNegative, Positive, Probability, Settings, SomeDepth, Width
+
+
+@dataclass(frozen=True)
+class RoutecastSettings(SharedKeys):
+    section = "net"
+
+    use_heading: bool = False  # read the measured headings and velocities, which the data set must then have
+    use_focal: bool = True  # tell the network which agent is the focal one, where the data set chooses it for a reason
+    unit_m: Positive = 1.0  # the network sees lengths in this unit, so that walking can look like driving
+    n_routes: Depth = 5  # along the lanes, beside the free one. With 0 the map is not read
+    n_hops: SomeDepth = 7  # lane pieces that a route follows, after the one that it starts on
+    n_agents: SomeDepth = 12  # other agents that each target sees
+    n_components: SomeDepth = 6  # of the mixture, on each route
+    n_waypoints: SomeDepth = 6  # the evenly spaced steps that are predicted; a spline gives those between
+    param_order: Depth = 5  # of the Bézier curves
+    d_embed: Width = 96  # the width of a route's token
+    d_neighbour: Width = 32  # the width of what one neighbour adds to it
+    n_layer: Depth = 3
+    dropout: Probability = 0.0
+    mirror_view: bool = True  # test-time augmentation: also predict the mirror image, and pool the two mixtures
+
+    @property
+    def horizon_s(self) -> float:
+        return self.g_pred_len * self.g_step_s
+
+    @property
+    def waypoint_steps(self) -> list[int]:
+        """Counted from 0. The last is always the last step."""
+        count = min(self.n_waypoints, self.g_pred_len)
+        return [number * self.g_pred_len // count - 1 for number in range(1, count + 1)]
+
+
+@dataclass(frozen=True)
+class JointSettings(RoutecastSettings):
+    n_partners: SomeDepth = 6  # other targets that each one reacts to, and keeps clear of
+    n_reactions: Depth = 1  # rounds in which they react
+    d_world: Width = 64  # the width of a target's token in one world
+    clearance_m: NotNegative = 1.0  # the agents of a world are kept so far apart
+
+
+@dataclass(frozen=True)
+class RoutecastLossSettings(Settings):
+    section = "loss"
+
+    path_coef: NotNegative = 0.5  # of the whole path's log-likelihood a waypoint, beside that of its end
+    focal_weight: NotNegative = 2.0  # the other targets weigh 1
+
+
+@dataclass(frozen=True)
+class JointLossSettings(RoutecastLossSettings):
+    world_coef: NotNegative = 2.0  # of the best world's error, in metres
+    cls_coef: NotNegative = 0.1  # of the cross-entropy that teaches which world that is
