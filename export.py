@@ -1,4 +1,4 @@
-"""Write a Lanecast model to ONNX."""
+"""Write a Routecast or Lanecast model to ONNX."""
 
 from utils.flags import export_flags
 
@@ -18,7 +18,10 @@ from data.scene import Scene
 from data.synthetic.source import Synthetic
 from loader import Predictor
 from models.lanecast.network import Lanecast
-from models.lanecast.portable import OUTPUTS, Portable, onnx_inputs, padded
+from models.lanecast.portable import Portable as PortableLanecast
+from models.portable import axis_of, onnx_inputs, padded
+from models.routecast.network import Routecast
+from models.routecast.portable import Portable as PortableRoutecast
 from utils.errors import UserError, run_script
 from utils.files import atomic
 
@@ -28,20 +31,20 @@ _PADDING = 3  # rows of it in the scenes that a model with masks is traced and c
 _MOST_ROWS = 2**24  # PyTorch 2.6 cannot trace a size that has no bound
 
 
-def export(net: Lanecast, example: Scene, path: Path, masks: bool = False) -> None:
-    inputs = _inputs(example, masks)
-    agents = torch.export.Dim("agents", max=_MOST_ROWS)
-    pieces = torch.export.Dim("pieces", max=_MOST_ROWS)
+def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = False) -> None:
+    inputs = _inputs(net, example, masks)
+    portable = PortableRoutecast(net) if isinstance(net, Routecast) else PortableLanecast(net)
+    sizes = {axis: torch.export.Dim(axis, max=_MOST_ROWS) for axis in map(axis_of, inputs)}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            Portable(net).eval(),
+            portable.eval(),
             (),
             kwargs={name: torch.from_numpy(values) for name, values in inputs.items()},
             input_names=list(inputs),
-            output_names=OUTPUTS,
-            dynamic_shapes={name: {0: pieces if name.startswith("lane") else agents} for name in inputs},
+            output_names=portable.outputs,
+            dynamic_shapes={name: {0: sizes[axis_of(name)]} for name in inputs},
             dynamo=True,
             verbose=False,
         )
@@ -53,16 +56,18 @@ def export(net: Lanecast, example: Scene, path: Path, masks: bool = False) -> No
     program.save(path, external_data=False)
 
 
-def _inputs(scene: Scene, masks: bool) -> dict[str, np.ndarray]:
-    inputs = onnx_inputs(scene)
-    return padded(inputs, len(scene.tracks.ids) + _PADDING, len(scene.lanes.xy) + _PADDING) if masks else inputs
+def _inputs(net: Lanecast | Routecast, scene: Scene, masks: bool) -> dict[str, np.ndarray]:
+    inputs = onnx_inputs(scene, links=isinstance(net, Routecast))
+    sizes = len(scene.tracks.ids), len(scene.lanes.xy), len(inputs.get("lane_links", ()))
+    return padded(inputs, *(size + _PADDING for size in sizes)) if masks else inputs
 
 
 def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool = False) -> float:
     import onnxruntime
 
+    inputs = _inputs(predictor.net, scene, masks)
     try:
-        xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, _inputs(scene, masks))[0]
+        xy = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, inputs)[0]
     except Exception as error:  # ONNX Runtime's errors have no base class of their own
         raise UserError(
             f"PyTorch {torch.__version__} exported a graph that ONNX Runtime cannot run, so nothing was written. "
@@ -80,8 +85,9 @@ def main(argv: list[str] | None = None) -> None:
     if args.output.suffix.lower() != ".onnx":
         raise UserError(f"--output {args.output} must end in .onnx.")
     predictor = Predictor.from_checkpoint(args.model_path, "cpu", shipped_only=args.shipped_only)
-    if not isinstance(predictor.net, Lanecast):
-        raise UserError(f"{args.model_path} holds a {type(predictor.net).__name__}; only Lanecast can be exported.")
+    if not isinstance(predictor.net, Lanecast | Routecast):
+        name = type(predictor.net).__name__
+        raise UserError(f"{args.model_path} holds a {name}; only Lanecast and Routecast can be exported.")
     uses_heading = predictor.net.settings.use_heading
     assert predictor.spec is not None
     scenes = Synthetic(2, data_ver=replace(predictor.spec, has_motion=predictor.spec.has_motion or uses_heading))

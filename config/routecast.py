@@ -1,14 +1,15 @@
 """What Routecast's configs share."""
 
-from config.base import Av2, Base, EthUcy
-from models.routecast.settings import RoutecastLossSettings, RoutecastSettings
+from config.base import Av2, Base, EthUcy, Section
+from data.spec import ETH_UCY, Spec
+from models.routecast.settings import JointLossSettings, JointSettings, RoutecastLossSettings, RoutecastSettings
 
 
 class RoutecastAv1(Base):
     """The small size, with a recipe for 2% of the data set."""
 
     dataset = Base.dataset | {
-        "mirror_prob": 0.5,
+        "mirror_prob": 0.0,  # the network mirrors its targets itself
         "time_shift": [-10, 10],
         "resting_prob": 0.1,
         "zoom": 0.1,
@@ -29,15 +30,58 @@ class RoutecastAv1(Base):
     recipe = {"train_epoches": 12, "scenes_a_step": 48, "val_batch_size": 32, "val_interval": 100, "data_aug": True}
 
 
+class RoutecastAv2(Av2, RoutecastAv1):
+    dataset = RoutecastAv1.dataset | {"bend": 0.004}
+    net = RoutecastAv1.net | {"use_heading": True, "n_waypoints": 12}
+
+
+class RoutecastLarge(RoutecastAv1):
+    """The large size. Its recipe is for the full data, where it has not been run yet."""
+
+    dataset = RoutecastAv1.dataset | {"time_shift": [-4, 4], "zoom": 0.05, "bend": 0.0, "resting_prob": 0.3}
+    net = RoutecastAv1.net | {
+        "n_routes": 7,
+        "n_agents": 24,
+        "d_embed": 320,
+        "d_neighbour": 128,
+        "n_layer": 6,
+        "dropout": 0.05,
+    }
+    opt = RoutecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
+    recipe = RoutecastAv1.recipe | {"train_epoches": 30, "scenes_a_step": 256, "val_interval": 2}
+
+
 class RoutecastEthUcy(EthUcy, RoutecastAv1):
-    dataset = Base.dataset | {"mirror_prob": 0.5, "zoom": 0.25, "noise_m": 0.05, "agents": "scored"}
+    """There is no map, and the benchmark's K is large enough for the components themselves to be the modes."""
+
+    dataset = Base.dataset | {
+        "mirror_prob": 0.5,
+        "zoom": 0.25,
+        "position_noise_m": 0.05,
+        "thin_partial": True,
+        "targets_a_scene": 8,
+    }
     net = RoutecastAv1.net | {
         "use_focal": False,
         "unit_m": 0.2,
         "n_routes": 0,
         "n_agents": 8,
-        "n_components": 16,
+        "n_components": ETH_UCY.modes,
+        "components_as_modes": True,
+        "mirror_view": False,
         "d_embed": 128,
+        "n_layer": 2,
+        "dropout": 0.1,
     }
-    loss = RoutecastAv1.loss | {"focal_weight": 1.0}
-    recipe = RoutecastAv1.recipe | {"train_epoches": 10, "scenes_a_step": 32}
+    loss = RoutecastAv1.loss | {"focal_weight": 1.0, "best_coef": 20.0}
+    recipe = RoutecastAv1.recipe | {"train_epoches": 14, "scenes_a_step": 32}
+
+
+def joint_net(marginal: Section, spec: Spec) -> Section:
+    """The joint form of a network."""
+    joint = {"network": "models.routecast.joint:JointRoutecast", "clearance_m": spec.collision_m}
+    return JointSettings.defaults() | marginal | joint
+
+
+def joint_loss(marginal: Section) -> Section:
+    return JointLossSettings.defaults() | marginal | {"loss_fn": "models.routecast.loss:JointLoss"}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data.batch import Batch, Paths
+from data.links import links_of
 from data.map_batch import collate_maps
 from data.scene import Scene, Tracks, select_agents
 from data.vocabulary import Role
@@ -48,7 +49,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
         lane_xy=lane_xy,
         lane_flags=pad([one.flags for one in lanes]),
         lane_valid=torch.from_numpy(np.arange(lane_xy.shape[1]) < piece_counts[:, None]),
-        lane_links=pad([one.links for one in lanes], -1),
+        lane_links=pad([links_of(one) for one in lanes], -1),
         targets=torch.from_numpy(np.stack([target_scenes, target_agents], 1)),
         target_counts=tuple(target_counts),
         core_agents=tuple(int(np.count_nonzero(one.core)) for one in tracks),

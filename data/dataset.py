@@ -13,7 +13,7 @@ from data.scene_list import SceneList
 from data.store import Store
 from data.window import crop
 from utils.errors import UserError
-from utils.settings import NotNegative, Probability, Settings, Steps
+from utils.settings import Count, NotNegative, Probability, Settings, Steps
 
 _RESTING_M_S = 1.0
 _SHORTEST_SIGHTING_S = 1.5  # a briefer one counts as this long, so that a little noise is not taken for speed
@@ -31,8 +31,9 @@ class DatasetSettings(Settings):
     zoom: NotNegative = 0.0  # the standard deviation of the log of its scale
     bend: NotNegative = 0.0  # the most curvature, a metre, that is added to its roads
     thin_partial: bool = False  # keep a target only as often as it is seen, which costs less than weighting its loss
-    noise_m: NotNegative = 0.0  # the highest standard deviation of the noise that is added to its positions,
-    noise_prob: Probability = 0.2  # and the chance that any is
+    targets_a_scene: Count = 0  # if not 0, a crowded scene keeps about so many targets, drawn at random
+    position_noise_m: NotNegative = 0.0  # the highest standard deviation of the noise that is added to its positions,
+    position_noise_prob: Probability = 0.2  # and the chance that any is
     whole_map: bool = False  # put the whole map, and the source's own details, in the batch
 
     def __post_init__(self) -> None:
@@ -66,8 +67,9 @@ class SceneDataset(Dataset[Sample]):
         bend: float = 0.0,
         thin_partial: bool = False,
         whole_map: bool = False,
-        noise_m: float = 0.0,
-        noise_prob: float = 0.2,
+        position_noise_m: float = 0.0,
+        position_noise_prob: float = 0.2,
+        targets_a_scene: int = 0,
     ) -> None:
         DatasetSettings.read(locals())  # which refuses a wrong type or range
         store = dir if isinstance(dir, SceneList) else Store(dir)
@@ -89,7 +91,8 @@ class SceneDataset(Dataset[Sample]):
         self.aug, self.agents = aug, agents
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
         self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial
-        self.noise_m, self.noise_prob = noise_m, noise_prob
+        self.position_noise_m, self.position_noise_prob = position_noise_m, position_noise_prob
+        self.targets_a_scene = targets_a_scene
         if whole_map:
             store.read_whole_map()
         if verbose:
@@ -119,8 +122,8 @@ class SceneDataset(Dataset[Sample]):
         if self.zoom or self.bend:
             bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())
             scene = warp(scene, np.exp(self.zoom * random.normal()), bend)
-        if self.noise_m and random.random() < self.noise_prob:
-            scene = add_noise(scene, self.noise_m * random.random(), random)
+        if self.position_noise_m and random.random() < self.position_noise_prob:
+            scene = add_noise(scene, self.position_noise_m * random.random(), random)
         return scene
 
     def _draw_targets(self, scene: Scene, random: np.random.Generator) -> np.ndarray:
@@ -129,6 +132,8 @@ class SceneDataset(Dataset[Sample]):
         past, future = valid[:, : scene.obs_len], valid[:, scene.obs_len :]
         chance = future.mean(1) * np.minimum(2 * past.mean(1), 1) if self.thin_partial else future.any(1)
         chance = chance * np.where(_has_moved(scene)[targets], 1, self.resting_prob)
+        if self.targets_a_scene:
+            chance = chance * self.targets_a_scene / max(chance.sum(), self.targets_a_scene)
         keep = random.random(len(targets)) < chance
         keep[0] = True  # the focal agent
         return targets[keep]

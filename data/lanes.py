@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from data import limits
+from data.links import links_by_position
 from data.scene import Lanes
 from data.spec import DataSet, Spec, find_spec
 from data.vocabulary import PIECE_POINTS, Flag
@@ -60,14 +61,22 @@ def scene_lanes(
     links: Iterable[tuple[int, int]],
     data_ver: DataSet,
 ) -> Lanes:
-    """The pieces of one scene's own centrelines, which are measured from its origin."""
+    """The pieces of one scene's own centrelines, which are measured from its origin.
+
+    With no `links` at all, lanes are linked where one ends at another's start.
+    """
     if not len(centrelines):
         xy = np.zeros((0, PIECE_POINTS, 2), np.float32)
         return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0)
     limits.at_most(limits.SCENE_LANES, len(centrelines), "lanes")
     lines = Polylines(np.concatenate(list(centrelines)), [len(line) for line in centrelines])
-    lanes, _ = cut_lanes(lines, flags, links, data_ver)
-    return Lanes(lanes.xy.astype(np.float32), lanes.flags, lanes.links, lanes.core)
+    links = list(links)
+    lanes, lane = cut_lanes(lines, flags, links, data_ver)
+    piece_links = lanes.links
+    if not links:
+        found = links_by_position(lanes.xy)
+        piece_links = np.concatenate([piece_links, found[lane[found[:, 0]] != lane[found[:, 1]]]])
+    return Lanes(lanes.xy.astype(np.float32), lanes.flags, piece_links, lanes.core)
 
 
 def plain_lane_flags(count: int, spec: Spec) -> np.ndarray:

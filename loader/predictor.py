@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from data.batch import Batch
@@ -18,8 +19,8 @@ from data.window import crop
 from evaluation.forecast import Forecast
 from evaluation.from_batch import split_scenes
 from loader.loader import Loader
-from loader.pipeline import Pipeline, require_finite
-from utils.devices import choose_device
+from loader.pipeline import Pipeline, require_finite, run_network
+from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
 from utils.moved import current_name
 
@@ -69,13 +70,39 @@ class Predictor:
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
         if not scenes:
             return []
+        return split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
+
+    @torch.no_grad()
+    def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: str = "all") -> np.ndarray:
+        """How likely each agent is to take each of some paths: [agents, paths, steps, 2] -> [agents, paths].
+
+        `xy` is laid out as in the forecast for the same `agents`. A path may end early, with NaN from there on.
+        """
+        if not hasattr(self.net, "log_likelihood"):
+            raise UserError(f"{type(self.net).__name__} gives no likelihood of a path. Routecast does.")
+        batch = self._batch([scene], agents)
+        expected = (len(batch.targets), self.horizon.pred_len, 2)
+        shape = np.shape(xy)
+        if len(shape) != 4 or (shape[0], *shape[2:]) != expected or not shape[1]:
+            raise UserError(
+                f"the paths for scene {scene.id} have the shape {list(shape)}. With agents={agents!r} it must be "
+                f"[{expected[0]}, paths, {expected[1]}, 2]."
+            )
+        device = self.net.device
+        paths = torch.tensor(xy - scene.origin, dtype=torch.float32, device=device)
+        valid = paths.isfinite().all(3).cummin(2).values
+        paths = torch.where(valid[..., None], paths, 0.0)
+        with without_tf32():
+            out = run_network(self.net, batch, device, "fp32")
+            columns = [self.net.log_likelihood(out, paths[:, path], valid[:, path]) for path in range(shape[1])]
+        return torch.stack(columns, 1).double().cpu().numpy()
+
+    def _batch(self, scenes: Sequence[Scene], agents: str) -> Batch:
         scene_list = SceneList([self._fitted(scene) for scene in scenes])
         if self._whole_map:
             scene_list.read_whole_map()
         batch = self._batch_as_in_training(scene_list, agents)
-        if batch is None:
-            batch = batch_of([scene_list[i] for i in range(len(scenes))], agents)
-        return split_scenes(require_finite(self._pipeline(batch)))
+        return batch_of([scene_list[i] for i in range(len(scenes))], agents) if batch is None else batch
 
     def _fitted(self, scene: Scene) -> Scene:
         if not (scene.spec.serves(self.spec) if self.spec else scene.spec.horizon == self.horizon):

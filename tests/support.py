@@ -20,7 +20,10 @@ from loader import Loader, Predictor
 
 ROOT = Path(__file__).resolve().parents[1]
 USER = ROOT / "tests" / "user"
+_TINY_ROUTECAST = [f"net.{key}" for key in ("d_embed=32", "d_neighbour=8", "n_layer=1", "n_agents=4", "n_hops=2")]
 TINY = {
+    "routecast": _TINY_ROUTECAST,
+    "routecast_joint": [*_TINY_ROUTECAST, "net.d_world=16"],
     "lanecast": [f"net.{key}" for key in ("d_embed=32", "d_token=16", "n_lanes=12", "n_propose=1", "n_refine=1")],
     "simpl": [f"net.{key}=16" for key in ("d_actor", "d_lane", "d_rpe", "d_embed")] + ["net.n_scene_layer=3"],
     "constant_velocity": [],
@@ -31,9 +34,8 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 
 
 def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train", device="cpu"):
-    args = Namespace(
-        adv_cfg_path=f"config.{model}_{data_ver}_cfg", features_dir=features_dir, mode=mode, data_aug=False
-    )
+    name = f"routecast_{data_ver}_joint" if model == "routecast_joint" else f"{model}_{data_ver}"
+    args = Namespace(adv_cfg_path=f"config.{name}_cfg", features_dir=features_dir, mode=mode, data_aug=False)
     args.set = [*TINY[model], *settings]
     torch.manual_seed(0)
     return Loader(args, device, verbose=False)

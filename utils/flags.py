@@ -168,7 +168,7 @@ def visualize_flags() -> argparse.ArgumentParser:
 
 def export_flags() -> argparse.ArgumentParser:
     parser = _parser(
-        "Write a Lanecast model to ONNX: tracks and lanes in, forecasts out.",
+        "Write a Routecast or Lanecast model to ONNX: tracks and lanes in, forecasts out.",
         "python export.py --model_path runs/first/best.tar --output lanecast.onnx",
     )
     add = parser.add_argument_group("files").add_argument

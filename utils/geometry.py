@@ -9,6 +9,7 @@ from torch import Tensor
 from utils.moved import moved_names
 
 __getattr__ = moved_names(__name__)
+_GOLDEN_ANGLE = math.pi * (3 - 5**0.5)
 
 
 def length(vector: Tensor) -> Tensor:
@@ -58,3 +59,10 @@ def spline_weights(knot_steps: list[int]) -> Tensor:
     straight_outside = np.pad(at_knots[:, -2:].T, ((0, 0), (0, 2)))  # the two conditions that make it natural
     coefficients = np.linalg.inv(np.vstack([at_knots, straight_outside]))[:, 1 : len(knots)]
     return torch.tensor(basis(np.arange(1, steps + 1) / steps) @ coefficients, dtype=torch.float32)
+
+
+def sunflower(count: int, device: torch.device | None = None) -> Tensor:
+    """Points that are spread evenly over the unit disc, as a sunflower's seeds are: [count, 2]."""
+    number = torch.arange(count, device=device)
+    radius = ((number + 0.5) / count).sqrt()
+    return radius[:, None] * direction(_GOLDEN_ANGLE * number)

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from data.batch import Paths, from_host
 from data.vocabulary import OTHER_SIDE, PIECE_POINTS, Flag
+from models.lanecast.settings import LanecastSettings
 from models.motion import IDENTITY_CHANNELS, Motion
 from models.select import Choice
-from models.lanecast.settings import LanecastSettings
 from utils.geometry import direction, length
 
 RANGE_M, SPEED_M_S = 10.0, 5.0  # the units in which lengths and speeds enter the network

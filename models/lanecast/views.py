@@ -17,9 +17,9 @@ from models.lanecast.features import (
     neighbour_features,
     own_features,
 )
+from models.lanecast.settings import LanecastSettings
 from models.motion import IDENTITY_CHANNELS, Motion, motion_of, travel_heading
 from models.select import Choice, LanesAround, cheapest, corridor_cost
-from models.lanecast.settings import LanecastSettings
 from utils.geometry import frame_of, length
 from utils.moved import moved_names
 

@@ -27,6 +27,8 @@ _LANE_WIDTH = 3.5
 _NEAR = 6.0
 _FAR = 20.0
 _FINE_SPEED = 2.0
+_FINE_STEP = 0.2
+_LEAST_ROUGHNESS = 0.03
 
 NEIGHBOUR_CHANNELS = 18 + IDENTITY_CHANNELS + 1
 
@@ -41,7 +43,7 @@ class Features(NamedTuple):
 
 
 def own_channels(settings: RoutecastSettings) -> int:
-    return 5 * settings.g_obs_len + 2 + IDENTITY_CHANNELS
+    return 5 * settings.g_obs_len + 4 + IDENTITY_CHANNELS
 
 
 def route_channels(settings: RoutecastSettings) -> int:
@@ -64,9 +66,11 @@ def build_features(view: View, settings: RoutecastSettings) -> Features:
     seen = torch.stack([view.seen[:, step] for step in recent], 1)
     departure = (past_place - start - F.pad(steady[..., None], (0, 1))) * seen[:, None, :, None]
     return Features(
-        own=_own_features(view, time_s, settings.g_step_s),
+        own=_own_features(view, time_s),
         route=torch.cat([departure.flatten(2).asinh(), _pose(view, start[:, :, 0]), _road(view.routes, speed)], 2),
-        neighbour=_neighbour_features(view, neighbour_place - start, course[:, :, -settings.n_agents :], speed, settings.horizon_s),
+        neighbour=_neighbour_features(
+            view, neighbour_place - start, course[:, :, -settings.n_agents :], speed, settings.horizon_s
+        ),
         is_neighbour=view.neighbours.is_real,
         start=start[:, :, 0],
         speed=speed,
@@ -80,20 +84,24 @@ def _recent_steps(settings: RoutecastSettings) -> range:
     return steps or range(1)
 
 
-def _own_features(view: View, time_s: Tensor, step_s: float) -> Tensor:
+def _own_features(view: View, time_s: Tensor) -> Tensor:
     """The target's past as a departure from constant velocity, and how that changed from step to step."""
     seen = view.seen[..., None].float()
     departure = (view.past - view.velocity[:, None] * time_s[..., None]) * seen  # [targets, steps, 2]
-    drift = (departure[:, 1:] - departure[:, :-1]) * seen[:, 1:] * seen[:, :-1] / step_s
+    drift = (departure[:, 1:] - departure[:, :-1]) * seen[:, 1:] * seen[:, :-1]
+    jolt = length(drift[:, 1:] - drift[:, :-1]) * seen[:, 2:, 0] * seen[:, 1:-1, 0] * seen[:, :-2, 0]
+    roughness = jolt.sum(1, keepdim=True) / (seen.sum(1) - 2).clamp_min(1)  # which tells how noisy the track is
     speed = length(view.velocity)[:, None]
     parts = [
         departure.flatten(1).asinh(),
-        (drift.flatten(1) / _FINE_SPEED).asinh(),
+        (drift.flatten(1) / _FINE_STEP).asinh(),
+        (roughness / _LEAST_ROUGHNESS).log1p() - 1,
         seen[..., 0] - 1,
         view.velocity / _SPEED,
         speed.log1p(),
         speed.clamp(max=_FINE_SPEED),
         view.identity,
+        2 * view.is_mirrored[:, None].float() - 1,
     ]
     return torch.cat(parts, 1)
 

@@ -9,7 +9,7 @@ from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels
 from models.routecast.mixture import Mixture
 from models.routecast.routes import Routes, from_axes, lay_on
 from models.routecast.settings import RoutecastSettings
-from utils.geometry import bernstein, unit
+from utils.geometry import bernstein, sunflower, unit
 
 ABSENT_LOGIT = -1e4
 
@@ -17,6 +17,9 @@ ABSENT_LOGIT = -1e4
 _ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
 _FREE_ACROSS_SPEED = 2.0  # likewise across the free route,
 _LANE_ACROSS = 1.5  # and across a lane, by this much
+_ROOM_AT_REST = 0.4  # all three are multiplied by this,
+_ROOM_A_SPEED = 0.08  # and this more for each unit of speed
+
 _TYPICAL_SCALE_SPEEDS = (0.45, 0.2)  # the first scales, along and across, grow at these speeds
 _LEAST_SCALE = 0.03
 _HIGHEST_CORRELATION = 0.99
@@ -31,12 +34,12 @@ class Embedding(nn.Module):
         self.own = mlp(own_channels(settings), 2 * width, width)
         self.route = mlp(route_channels(settings), 2 * width, width)
         self.neighbour = mlp(NEIGHBOUR_CHANNELS, 3 * narrow // 2, narrow)
-        self.crowd = nn.Linear(narrow, width)
+        self.crowd = nn.Linear(2 * narrow, width)
 
     def forward(self, features: Features) -> Tensor:
         """-> [targets, routes, width]."""
-        neighbours = self.neighbour(features.neighbour) * features.is_neighbour[:, None, :, None]
-        crowd = self.crowd(neighbours.max(2).values.relu())
+        neighbours = self.neighbour(features.neighbour).relu() * features.is_neighbour[:, None, :, None]
+        crowd = self.crowd(torch.cat([neighbours.max(2).values, neighbours.mean(2)], 2))
         return (self.own(features.own)[:, None] + self.route(features.route) + crowd).float()
 
 
@@ -85,25 +88,42 @@ class MixtureHead(nn.Module):
         later_further = torch.linspace(0.08, 1, control_points)
         typical_scale = settings.horizon_s * share[:, None] ** 0.8 * torch.tensor(_TYPICAL_SCALE_SPEEDS)
         self.register_buffer("time_s", share * settings.horizon_s, persistent=False)
-        self.register_buffer("curve_basis", (bernstein(settings.param_order, share) * later_further).T, persistent=False)
-        self.register_buffer("scale_basis", torch.kron(torch.stack([share**0, 1 - share]), torch.eye(2)), persistent=False)
+        self.register_buffer(
+            "curve_basis", (bernstein(settings.param_order, share) * later_further).T, persistent=False
+        )
+        self.register_buffer(
+            "scale_basis", torch.kron(torch.stack([share**0, 1 - share]), torch.eye(2)), persistent=False
+        )
         self.register_buffer("typical_scale", typical_scale, persistent=False)
 
     def _first_curves(self, control_points: int) -> Tensor:
-        """Components start apart, from braking to speeding up: [components, outputs]."""
-        along = torch.linspace(-0.8, 0.8, self.settings.n_components)[:, None] * torch.linspace(0, 1, control_points) ** 2
-        return F.pad(along, (0, sum(self.sizes) - control_points))
+        """The components start apart: [components, outputs]."""
+        count = self.settings.n_components
+        progress = torch.linspace(0, 1, control_points)
+        if self.settings.n_routes:  # from braking to speeding up, since the routes cover the directions
+            curves = torch.linspace(-0.8, 0.8, count)[:, None] * progress**2
+        else:  # in every direction
+            curves = (0.5 * sunflower(count)[..., None] * progress).flatten(1)
+        return F.pad(curves, (0, sum(self.sizes) - curves.shape[1]))
 
     def forward(self, tokens: Tensor, features: Features, routes: Routes, lost_s: Tensor) -> Mixture:
         settings = self.settings
         output = self.output(self.norm(tokens)).unflatten(2, (settings.n_components, -1))
-        along, across, logit, tilt, correlation, log_scale = output.split(self.sizes, 3)  # [targets, routes, components, _]
+        along, across, logit, tilt, correlation, log_scale = output.split(
+            self.sizes, 3
+        )  # [targets, routes, components, _]
+
+        # A faster target has more room to depart from its course.
+        room = (_ROOM_AT_REST + _ROOM_A_SPEED * features.speed.abs())[..., None, None]
+        along, across = along * room, across * room
 
         # The mean paths, in each route's coordinates and then laid on it.
         is_free = torch.arange(tokens.shape[1], device=tokens.device)[:, None, None] == 0
         across_size = torch.where(is_free, _FREE_ACROSS_SPEED * settings.horizon_s, _LANE_ACROSS)
         steady = features.speed[..., None] * (self.time_s + lost_s[:, None, None])  # [targets, routes, waypoints]
-        along = (features.start[..., :1] + steady)[:, :, None] + _ALONG_SPEED * settings.horizon_s * along @ self.curve_basis
+        along = (features.start[..., :1] + steady)[
+            :, :, None
+        ] + _ALONG_SPEED * settings.horizon_s * along @ self.curve_basis
         across = features.start[..., 1, None, None] + across_size * (across @ self.curve_basis)
         mean, course = lay_on(routes, along.flatten(2), across.flatten(2))
 

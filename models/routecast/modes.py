@@ -1,7 +1,7 @@
 """Choosing the K paths of a mixture that make the expected final error of the best one least.
 
-The mixture's end points are stood in for by a fixed pattern of weighted points, so nothing is random. Every choice
-is a soft one, so that rounding cannot make the modes jump.
+The mixture's end points are stood in for by a cloud of weighted points in a fixed pattern, so nothing is random. Every
+choice is a soft one, so that rounding cannot make the modes jump.
 """
 
 import math
@@ -10,20 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.cloud import Cloud, cloud_of
+from models.routecast.mixture import Mixture
 from models.routecast.routes import from_axes
 
-_MOST_COMPONENTS = 48  # the lighter ones are left out
-_FADING_POWER = 4
 _LEAST_POINTS = 12  # for each component
 _POINTS_A_MODE = 16  # on each route
-_CANDIDATES_A_MODE = 3  # on each route: the points that a mode may start from
+_CANDIDATES_A_MODE = 3  # on each route: the points that a mode may start from,
+_CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each component's points
 _GREEDY_STRIDE = 3  # the modes' starts are judged on every third point
 _ITERATIONS = 8
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
-_TAIL_POWER = 2
-_WIDEN = 1.0
-_CAND_TOP = 0.75
 _GREEDY_SOFTNESS = 0.02  # as a share of the best gain
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error
 _MEDIAN_SOFTNESS = 0.3  # likewise
@@ -35,99 +31,80 @@ class Modes(NamedTuple):
     error: Tensor  # [targets, modes, waypoints]: the distance to expect if it is
 
 
-def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
-    mixture, number = _heaviest(mixture)
-    targets, components = number.shape
-    points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
-    pattern, weight = _pattern(number, points, mixture)
-    offsets = from_axes(pattern * mixture.scale[:, :, -1:], mixture.course[:, :, -1:])
-    ends = mixture.mean[:, :, -1:] + offsets  # [targets, components, points, 2]
-
-    with torch.no_grad():
-        cloud = ends.flatten(1, 2).mT.contiguous()  # [targets, 2, all points]
-        candidates = math.ceil(_CANDIDATES_A_MODE * modes / components_a_route)
-        few = cloud[:, :, 1::_GREEDY_STRIDE].contiguous()
-        few_weight = weight[:, :, 1::_GREEDY_STRIDE]
-        few_weight = few_weight / few_weight.sum(2, keepdim=True)
-        stride = max(1, int(_CAND_TOP * points / candidates))
-        centres = _greedy_centres(ends[:, :, : stride * candidates : stride].flatten(1, 2), few, few_weight, modes)
-        for _ in range(_ITERATIONS):
-            centres = _shares(centres, cloud, weight).pull @ cloud.mT
-    shares = _shares(centres, cloud, weight)
-
-    # A mode's path is the mean of its points' paths. Each is its component's, and the error that leads to that point.
-    pull = shares.pull.view(targets, modes, components, points)
-    of_component = pull.sum(3)
-    mean_pattern = torch.einsum("tkcp,tcpa->tkca", pull, pattern)
-    along, left = (mixture.growth() * axis for axis in torch.eye(2, device=pull.device))
-    basis = torch.cat([mixture.mean, from_axes(along, mixture.course), from_axes(left, mixture.course)], 1)
-    waypoints = torch.cat([of_component, *mean_pattern.unbind(-1)], 2) @ basis.flatten(2)
-
-    spread = of_component @ mixture.scale.sum(3)  # [targets, modes, waypoints]
-    error = shares.error[..., None] * spread / spread[..., -1:]
-    return Modes(waypoints.unflatten(2, (-1, 2)), shares.prob, error)
-
-
-def _heaviest(mixture: Mixture) -> tuple[Mixture, Tensor]:
-    """The heaviest components, and their numbers. A weight fades to nothing as its component nears the cut."""
-    targets, components = mixture.log_weight.shape
-    if components <= _MOST_COMPONENTS:
-        return mixture, torch.arange(components, device=mixture.mean.device).expand(targets, -1)
-    log_weight, number = mixture.log_weight.topk(_MOST_COMPONENTS + 1)
-    fading = 1 - (_FADING_POWER * (log_weight[:, -1:] - log_weight[:, :-1])).exp()
-    number = number[:, :-1]
-    rows = torch.arange(targets, device=number.device)[:, None]
-    kept = Mixture(*(values[rows, number] for values in mixture))
-    return kept._replace(log_weight=(kept.log_weight + (fading + 1e-6).log()).log_softmax(1)), number
-
-
-def _pattern(component: Tensor, points: int, mixture: Mixture) -> tuple[Tensor, Tensor]:
-    """Points that are evenly spread over a standard Student-t, from its middle outwards: [..., points, 2].
-
-    They lie on a sunflower's spiral, which each component, given by its number, enters at another place.
-    """
-    component = component[..., None]
-    point = torch.arange(points, device=component.device)
-    outside = 1 - (point + 0.2 + 0.6 * ((0.5 + component * _GOLDEN_RATIO) % 1)) / points
-    radius = _WIDEN * (DEGREES_OF_FREEDOM * (outside ** (-2 * _TAIL_POWER / DEGREES_OF_FREEDOM) - 1)).sqrt()
-    angle = 2 * math.pi * ((point / _GOLDEN_RATIO + component * 2**0.5) % 1)
-    share = outside ** (_TAIL_POWER - 1)
-    weight = mixture.log_weight.clamp_min(-30).exp()[..., None] * share / share.sum(2, keepdim=True)
-    return torch.stack([radius * angle.cos(), radius * angle.sin()], -1), weight.flatten(1)[:, None]
-
-
-def _distances(centres: Tensor, cloud: Tensor) -> Tensor:
-    """[targets, centres, 2], [targets, 2, points] -> [targets, centres, points]."""
-    x, y = centres[..., :1] - cloud[:, :1], centres[..., 1:] - cloud[:, 1:]
-    return torch.addcmul(x * x, y, y).sqrt()
-
-
-def _greedy_centres(candidates: Tensor, cloud: Tensor, weight: Tensor, modes: int) -> Tensor:
-    """Start at the mean. Then add, one at a time, the candidate that most lowers the expected distance."""
-    distance = _distances(candidates, cloud)
-    centres = [weight @ cloud.mT]
-    nearest = _distances(centres[0], cloud)  # [targets, 1, points]
-    for _ in range(modes - 1):
-        gain = weight @ (nearest - torch.minimum(distance, nearest)).mT  # [targets, 1, candidates]
-        choice = (gain / (_GREEDY_SOFTNESS * gain.amax(2, keepdim=True) + 1e-9)).softmax(2)
-        centres.append(choice @ candidates)
-        nearest = torch.minimum(nearest, _distances(centres[-1], cloud))
-    return torch.cat(centres, 1)
-
-
 class _Shares(NamedTuple):
     pull: Tensor  # [targets, modes, points]: the weights whose mean is a step towards each mode's median
     prob: Tensor  # [targets, modes]
     error: Tensor  # [targets, modes]
 
 
-def _shares(centres: Tensor, cloud: Tensor, weight: Tensor) -> _Shares:
+def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
+    points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
+    cloud = cloud_of(mixture, points)
+
+    # Place K centres in the cloud, and move each to the median of the points that are nearest to it.
+    with torch.no_grad():
+        candidates = math.ceil(_CANDIDATES_A_MODE * modes / components_a_route)
+        centres = _greedy_centres(cloud, candidates, modes)
+        for _ in range(_ITERATIONS):
+            centres = _shares(centres, cloud).pull @ cloud.xy.mT
+    shares = _shares(centres, cloud)
+
+    # A mode's path is the mean of its points' paths. Each is its component's, and the error that leads to that point.
+    pull = shares.pull.unflatten(2, (-1, points))  # [targets, modes, components, points]
+    mean_pattern = torch.einsum("tkcp,cpa->tkca", pull, cloud.pattern)
+    along, left = (mixture.growth() * axis for axis in torch.eye(2, device=pull.device))
+    basis = torch.cat([mixture.mean, from_axes(along, mixture.course), from_axes(left, mixture.course)], 1)
+    waypoints = torch.cat([pull.sum(3), *mean_pattern.unbind(-1)], 2) @ basis.flatten(2)
+    return Modes(waypoints.unflatten(2, (-1, 2)), shares.prob, _error_along(shares, mixture))
+
+
+def components_as_modes(mixture: Mixture) -> Modes:
+    """The components overlap, so a weight is not the chance of being the nearest. That is found as for any modes."""
+    shares = _shares(mixture.mean[:, :, -1], cloud_of(mixture, _POINTS_A_MODE))
+    return Modes(mixture.mean, shares.prob, _error_along(shares, mixture))
+
+
+def _greedy_centres(cloud: Cloud, candidates_a_component: int, modes: int) -> Tensor:
+    """Start at the mean. Then add, one at a time, the candidate that most lowers the expected distance."""
+    points = cloud.pattern.shape[1]
+    stride = max(1, int(_CANDIDATE_SHARE * points / candidates_a_component))
+    by_component = cloud.xy.unflatten(2, (-1, points))
+    candidates = by_component[..., : stride * candidates_a_component : stride].flatten(2).mT  # [targets, n, 2]
+
+    xy = cloud.xy[:, :, 1::_GREEDY_STRIDE].contiguous()
+    weight = cloud.weight[:, :, 1::_GREEDY_STRIDE]
+    weight = weight / weight.sum(2, keepdim=True)
+    distance = _distances(candidates, xy)
+    centres = [weight @ xy.mT]
+    nearest = _distances(centres[0], xy)  # [targets, 1, points]
+    for _ in range(modes - 1):
+        gain = weight @ (nearest - distance).relu().mT  # [targets, 1, candidates]
+        choice = (gain / (_GREEDY_SOFTNESS * gain.amax(2, keepdim=True) + 1e-9)).softmax(2)
+        centres.append(choice @ candidates)
+        nearest = torch.minimum(nearest, _distances(centres[-1], xy))
+    return torch.cat(centres, 1)
+
+
+def _shares(centres: Tensor, cloud: Cloud) -> _Shares:
     """Give each point to its nearest centre. Weighting points by 1 / distance is Weiszfeld's step towards a median."""
-    distance = _distances(centres, cloud)
+    distance = _distances(centres, cloud.xy)
     nearest = distance.amin(1, keepdim=True)
-    expected = (weight * nearest).sum(2, keepdim=True) + 1e-6
+    expected = (cloud.weight * nearest).sum(2, keepdim=True) + 1e-6
     closeness = ((nearest - distance) / (_BORDER_SOFTNESS * expected)).clamp_min(-30).exp()
-    owned = closeness * ((weight + 1e-12) / closeness.sum(1, keepdim=True))
+    owned = closeness * ((cloud.weight + 1e-12) / closeness.sum(1, keepdim=True))
     pull = owned / (distance + _MEDIAN_SOFTNESS * expected)
     prob = owned.sum(2)
     return _Shares(pull / pull.sum(2, keepdim=True), prob, (owned * distance).sum(2) / prob)
+
+
+def _error_along(shares: _Shares, mixture: Mixture) -> Tensor:
+    """A mode's error at the end, carried back to earlier waypoints by its components' scales."""
+    of_component = shares.pull.unflatten(2, (mixture.scale.shape[1], -1)).sum(3)
+    spread = of_component @ mixture.scale.sum(3)  # [targets, modes, waypoints]
+    return shares.error[..., None] * spread / spread[..., -1:]
+
+
+def _distances(centres: Tensor, points: Tensor) -> Tensor:
+    """[targets, centres, 2], [targets, 2, points] -> [targets, centres, points]."""
+    x, y = centres[..., :1] - points[:, :1], centres[..., 1:] - points[:, 1:]
+    return torch.addcmul(x * x, y, y).sqrt()

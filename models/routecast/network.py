@@ -10,10 +10,10 @@ from models.base import Forecaster, Tensors
 from models.routecast.features import Features, build_features
 from models.routecast.lane_graph import Lanes
 from models.routecast.layers import Embedding, MixtureHead, RouteLayer
-from models.routecast.mixture import Mixture
-from models.routecast.modes import choose_modes
+from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_mirror_image
+from models.routecast.modes import choose_modes, components_as_modes
 from models.routecast.settings import RoutecastSettings
-from models.routecast.view import Frames, View, build_view, flip, with_mirror_image
+from models.routecast.view import Frames, View, build_view
 from utils.geometry import spline_weights
 
 Outputs = dict[str, Any]
@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     frames: Frames
     index: Tensor  # [targets, 2]: the scene and the agent of each
     focal: Tensor  # [scenes]: the row of each scene's focal agent
+    rows: Tensor  # [scenes, agents]: the row of each target that is focal or is seen now; else -1
 
 
 class Routecast(Forecaster):
@@ -55,9 +56,9 @@ class Routecast(Forecaster):
     ) -> Inputs:
         """From plain tensors, which are named as in a `Batch`."""
         view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
-        if self._is_mirroring:
-            view = with_mirror_image(view)
-        return Inputs(view, build_features(view, self.settings), frames, targets, focal)
+        if self.settings.mirror_view:
+            view = randomly_mirrored(view) if self.training else with_mirror_image(view)
+        return Inputs(view, build_features(view, self.settings), frames, targets, focal, _rows_of(targets, observed))
 
     def forward(self, inputs: Inputs) -> Outputs:
         routes = inputs.view.routes
@@ -70,36 +71,36 @@ class Routecast(Forecaster):
         # Each token gives a few components of the target's mixture. Half precision cannot hold a position.
         with torch.autocast(tokens.device.type, enabled=False):
             mixture = self.head(tokens, inputs.features, routes, inputs.view.lost_s)
-        if self._is_mirroring:
-            mixture = _pooled_with_mirror_image(mixture)
+        if self.settings.mirror_view:
+            mixture = mirrored_back(mixture, inputs.view.is_mirrored)
+            mixture = mixture if self.training else pooled(mixture)
 
         placing = {"index": inputs.index, "focal": inputs.focal, **inputs.frames._asdict()}
         return {"mixture": mixture, "tokens": tokens, "waypoint_steps": self.waypoint_steps, **placing}
 
     def post_process(self, out: Outputs) -> Tensors:
         with torch.autocast(self.device.type, enabled=False):
-            modes = choose_modes(out["mixture"], self.num_modes, self.settings.n_components)
+            mixture = out["mixture"]
+            if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
+                modes = components_as_modes(mixture)
+            else:
+                modes = choose_modes(mixture, self.num_modes, self.settings.n_components)
             xy = self.whole_paths(modes.waypoints, out)
             error = (modes.error @ self.spline.T).abs()
         return super().post_process(out | {"xy": xy, "prob": modes.prob, "error": error})
 
     def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
-        """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading can only stay put."""
+        """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading stays put."""
         return self.spline @ (waypoints * out["has_heading"][:, None, None, None])
 
     def log_likelihood(self, out: Outputs, xy: Tensor, valid: Tensor) -> Tensor:
-        """Of one path a target, [targets, steps, 2] in the scene's frame, at its waypoints up to the first not valid."""
+        """Of one path a target, [targets, steps, 2] in the scene's frame, at its valid waypoints: [targets]."""
         local = (xy[:, self.waypoint_steps] - out["anchor"][:, None]) @ out["frame"]
         return out["mixture"].log_likelihood(local, valid[:, self.waypoint_steps])
 
-    @property
-    def _is_mirroring(self) -> bool:
-        return self.settings.mirror_view and not self.training
 
-
-def _pooled_with_mirror_image(both: Mixture) -> Mixture:
-    """From two rows a target to one, with twice the components."""
-    plain, image = (Mixture(*halves) for halves in zip(*(values.unflatten(0, (2, -1)) for values in both), strict=True))
-    image = image._replace(mean=flip(image.mean), course=flip(image.course))
-    pooled = Mixture(*(torch.cat(pair, 1) for pair in zip(plain, image, strict=True)))
-    return pooled._replace(log_weight=pooled.log_weight.log_softmax(1))
+def _rows_of(targets: Tensor, observed: Paths) -> Tensor:
+    scene, agent = targets.unbind(1)
+    counts = observed.valid[scene, agent, -1] | (agent == 0)
+    row = torch.where(counts, torch.arange(targets.shape[0], device=targets.device), -1)
+    return row.new_full(observed.valid.shape[:2], -1).index_put((scene, agent), row)

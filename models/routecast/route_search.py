@@ -83,7 +83,7 @@ def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> tuple[Ten
     first = is_piece.long().argmax(2, keepdim=True)
     last = first + (is_piece.sum(2, keepdim=True) - 1).clamp_min(0)
     passed = (wanted_m[:, :, None] > ends_m[..., None]).sum(2, dtype=torch.int32)
-    link = passed.long().maximum(first).minimum(last)
+    link = torch.where(passed < first, first, passed.long().minimum(last))
     piece = chains.pieces.gather(2, link)
 
     # A piece's points are evenly spaced, so the share of its length leads straight to the segment.

@@ -73,7 +73,7 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
-    """The reverse of `project`. Coordinates, [targets, routes, n], to points and directions, [targets, routes, n, 2]."""
+    """The reverse of `project`. Coordinates, [targets, routes, n], to points and courses, [targets, routes, n, 2]."""
     place = along / routes.spacing[:, None, None] + POINTS_BEHIND
     segment = place.detach().nan_to_num().floor().clamp(0, POINTS - 2)
     share = place - segment  # outside 0 to 1 beyond the route's ends

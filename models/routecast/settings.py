@@ -23,7 +23,8 @@ class RoutecastSettings(SharedKeys):
     d_neighbour: Width = 32  # the width of what one neighbour adds to it
     n_layer: Depth = 3
     dropout: Probability = 0.0
-    mirror_view: bool = True  # test-time augmentation: also predict the mirror image, and pool the two mixtures
+    components_as_modes: bool = False  # where the mixture has exactly K components, their means are the modes
+    mirror_view: bool = True  # train on mirrored targets too, and in a forecast pool both views of each
 
     @property
     def horizon_s(self) -> float:
@@ -49,6 +50,7 @@ class RoutecastLossSettings(Settings):
     section = "loss"
 
     path_coef: NotNegative = 0.5  # of the whole path's log-likelihood a waypoint, beside that of its end
+    best_coef: NotNegative = 0.0  # of the best component's error in metres. If not 0, that alone trains the means
     focal_weight: NotNegative = 2.0  # the other targets weigh 1
 
 

@@ -16,7 +16,9 @@ from tests.support import finish, loader_for, moved, needs_cuda, predictor_for, 
 from utils.devices import without_tf32
 from utils.tensors import to_device
 
-every_model = pytest.mark.parametrize("model", ["lanecast", "simpl", "constant_velocity"])
+every_model = pytest.mark.parametrize(
+    "model", ["routecast", "routecast_joint", "lanecast", "simpl", "constant_velocity"]
+)
 both_data_sets = pytest.mark.parametrize("data_ver", ["av1", "av2"])
 
 
@@ -100,7 +102,10 @@ def test_odd_scenes_give_finite_forecasts_and_gradients(raw, tmp_path, model, da
             assert all(gradient.isfinite().all() for gradient in gradients)
 
 
-@pytest.mark.parametrize(("model", "settings"), [("lanecast", []), ("simpl", ["net.chunk_pairs=0"])])
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("routecast", []), ("routecast_joint", []), ("lanecast", []), ("simpl", ["net.chunk_pairs=0"])],
+)
 def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model, settings):
     loader, source = loader_for(model, "av1", *settings), Synthetic(12)
     scenes = [source.read(item) for item in source.items]
@@ -120,6 +125,7 @@ def test_cuda_agrees_with_the_cpu(model, data_ver):
 
 
 def test_at_the_limits_of_a_scene_each_model_finishes_or_names_it_within_4_gib():
-    output = finish(start("tests/user/largest_scene.py", "av2", "constant_velocity_av2", "lanecast_av2", "simpl_av2"))
-    assert "constant_velocity_av2: 2000 agents" in output and "lanecast_av2: 2000 agents" in output
+    models = ["constant_velocity_av2", "lanecast_av2", "routecast_av2", "routecast_av2_joint"]
+    output = finish(start("tests/user/largest_scene.py", "av2", *models, "simpl_av2"))
+    assert all(f"{model}: 2000 agents" in output for model in models)
     assert "simpl_av2: scene largest has" in output

@@ -1,0 +1,9 @@
+from config.routecast import RoutecastAv1, joint_loss, joint_net
+from data.spec import AV1
+
+
+class AdvCfg(RoutecastAv1):
+    """The joint form of the small Routecast model, for 2% of Argoverse 1."""
+
+    net = joint_net(RoutecastAv1.net, AV1)
+    loss = joint_loss(RoutecastAv1.loss)

@@ -1,0 +1,42 @@
+"""Where a mixture's paths end, as a cloud of weighted points."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.routes import from_axes
+from utils.geometry import direction
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class Cloud(NamedTuple):
+    xy: Tensor  # [targets, 2, components x points]
+    weight: Tensor  # [targets, 1, components x points]
+    pattern: Tensor  # [components, points, 2]: from the component's mean, along and across, in its scales
+
+
+def cloud_of(mixture: Mixture, points: int) -> Cloud:
+    """So many points for each component."""
+    pattern = _pattern(mixture.log_weight.shape[1], points, mixture.mean.device)
+    offsets = from_axes(pattern * mixture.scale[:, :, -1:], mixture.course[:, :, -1:])
+    ends = mixture.mean[:, :, -1:] + offsets  # [targets, components, points, 2]
+    weight = mixture.log_weight.clamp_min(-30).exp()[..., None].expand(-1, -1, points) / points
+    return Cloud(ends.flatten(1, 2).mT.contiguous(), weight.flatten(1)[:, None], pattern)
+
+
+def _pattern(components: int, points: int, device: torch.device) -> Tensor:
+    """Points that are evenly spread over a standard Student-t, from its middle outwards: [components, points, 2].
+
+    They lie on a sunflower's spiral, which each component enters at another place.
+    """
+    number = torch.arange(components, device=device)[:, None]
+    point = torch.arange(points, device=device)
+    entry = 0.2 + 0.6 * ((0.5 + number * _GOLDEN_RATIO) % 1)
+    outside = 1 - (point + entry) / points  # the share of the distribution that lies further out
+    radius = (DEGREES_OF_FREEDOM * (outside ** (-2 / DEGREES_OF_FREEDOM) - 1)).sqrt()
+    turns = (point / _GOLDEN_RATIO + number * 2**0.5) % 1
+    return radius[..., None] * direction(2 * math.pi * turns)

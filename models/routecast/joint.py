@@ -1,0 +1,67 @@
+"""Routecast's joint form: K worlds, in each of which every target of a scene has one path."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.base import Forecaster, Tensors
+from models.routecast.network import Inputs, Outputs, Routecast
+from models.routecast.partners import choose_partners, keep_apart
+from models.routecast.settings import JointSettings
+from models.routecast.worlds import Reaction, WorldEmbedding, WorldHead, outlook_of, world_codes
+
+
+class JointRoutecast(Routecast):
+    """The worlds are made for the batch's targets together, so they depend on which agents are asked for."""
+
+    settings_type = JointSettings
+    settings: JointSettings
+    joint = True
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        settings = self.settings
+        self.world_embedding = WorldEmbedding(settings)
+        self.reactions = nn.ModuleList(Reaction(settings) for _ in range(settings.n_reactions))
+        self.world_head = WorldHead(settings)
+        self.world_logit = nn.Sequential(nn.LayerNorm(settings.d_world), nn.Linear(settings.d_world, 1, bias=False))
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        out = super().forward(inputs)
+        scene, agent = inputs.index.unbind(1)
+
+        # What each target may do by itself, whom it may meet, and how much of its scene's uncertainty is its own.
+        with torch.autocast(scene.device.type, enabled=False):
+            outlook = outlook_of(out["mixture"])
+            partners = choose_partners(outlook.path, inputs.frames, inputs.index, inputs.rows, self.settings.n_partners)
+            in_scene = scene == torch.arange(inputs.rows.shape[0], device=scene.device)[:, None]  # [scenes, targets]
+            spread_m = in_scene * outlook.spread_m * (inputs.rows[scene, agent] >= 0)
+            shares = spread_m / spread_m.sum(1, keepdim=True)
+            summary = self._summary(out, inputs)
+
+        # A first path for each target in each world. Then the targets see their partners' paths, and answer them.
+        codes = world_codes(agent, self.num_modes)
+        tokens = self.world_embedding(summary, codes, outlook.spread_m, shares.sum(0))  # [targets, worlds, width]
+        waypoints = self.world_head(tokens, codes, outlook)
+        for reaction in self.reactions:
+            tokens = reaction(tokens, waypoints, outlook, partners)
+            waypoints = self.world_head(tokens, codes, outlook)
+
+        with torch.autocast(scene.device.type, enabled=False):
+            logit = shares @ self.world_logit(tokens)[..., 0]  # [scenes, worlds]
+        return out | {"worlds": waypoints, "world_logit": logit, "partners": partners, "in_scene": in_scene}
+
+    def post_process(self, out: Outputs) -> Tensors:
+        with torch.autocast(self.device.type, enabled=False):
+            xy = self.whole_paths(out["worlds"], out)
+            if self.settings.clearance_m:
+                xy = keep_apart(xy, out["partners"], self.settings.clearance_m, self.step_s)
+        prob = out["world_logit"].softmax(1)[out["index"][:, 0]]
+        return Forecaster.post_process(self, out | {"xy": xy, "prob": prob})
+
+    def _summary(self, out: Outputs, inputs: Inputs) -> Tensor:
+        """The mean of each target's route tokens, by the routes' probabilities: [targets, width]."""
+        targets, routes = inputs.index.shape[0], out["tokens"].shape[1]
+        weight = out["mixture"].log_weight.detach().exp().view(targets, -1, routes, self.settings.n_components)
+        return (weight.sum((1, 3))[:, None] @ out["tokens"][:targets])[:, 0]

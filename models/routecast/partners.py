@@ -1,0 +1,67 @@
+"""The few other targets that each one may meet, and keeping their paths apart."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from models.routecast.lane_graph import look_up
+from models.routecast.view import Frames
+from models.select import cheapest
+from utils.geometry import length
+
+_ROUNDS = 8
+_MARGIN = 1.2  # paths are pushed towards so many times the clearance, which a few rounds then exceed
+_SWERVE_S = 0.8  # the standard deviation, in time, of a push
+_PARTING_S = 1.0  # two that are too close now are given so long to gain the whole clearance
+
+
+class Partners(NamedTuple):
+    row: Tensor  # [targets, partners]: each one's row among the targets
+    is_real: Tensor  # [targets, partners]
+    turn: Tensor  # [targets, partners, 2, 2] and
+    offset: Tensor  # [targets, partners, 2]: `xy @ turn + offset` goes from its frame to the target's
+
+    def turned(self, vectors: Tensor) -> Tensor:
+        """From each target's own, [targets, worlds, n, 2], to its partners', [targets, partners, worlds, n, 2]."""
+        theirs = look_up(vectors, self.row)
+        return (theirs.flatten(2, 3) @ self.turn).view_as(theirs)
+
+    def placed(self, points: Tensor) -> Tensor:
+        """Likewise, for points."""
+        return self.turned(points) + self.offset[:, :, None, None]
+
+
+def choose_partners(path: Tensor, frames: Frames, index: Tensor, rows: Tensor, count: int) -> Partners:
+    """Those whose expected paths, [targets, waypoints, 2], come closest. `index` and `rows` are as in `Inputs`."""
+    scene, agent = index.unbind(1)
+    in_scene = path @ frames.frame.mT + frames.anchor[:, None]
+    in_scene = torch.cat([frames.anchor[:, None], in_scene], 1)
+    others = rows[scene]  # [targets, agents]
+    closest_m = length(look_up(in_scene, others.clamp_min(0)) - in_scene[:, None]).amin(2)
+    is_other = (others >= 0) & (torch.arange(rows.shape[1], device=rows.device) != agent[:, None])
+    chosen = cheapest(closest_m, is_other, count)
+    row = others.gather(1, chosen.item).clamp_min(0)
+    turn = look_up(frames.frame, row).mT @ frames.frame[:, None]
+    offset = (look_up(frames.anchor, row) - frames.anchor[:, None]) @ frames.frame
+    return Partners(row, chosen.real, turn, offset)
+
+
+def keep_apart(xy: Tensor, partners: Partners, clearance_m: float, step_s: float) -> Tensor:
+    """Wherever two paths of a world come too close, make both swerve. xy: [targets, worlds, steps, 2]."""
+    time_s = step_s * (torch.arange(xy.shape[2], device=xy.device) + 1)
+    bell = (-((time_s[:, None] - time_s) / _SWERVE_S).square().clamp(max=60) / 2).exp()
+    swerve = bell * (time_s[:, None] / time_s).clamp(max=1)  # [steps moved, steps pushed]; it starts from zero
+
+    allowed_m = length(partners.offset)[..., None] + clearance_m * time_s / _PARTING_S  # [targets, partners, steps]
+    wanted_m = allowed_m.clamp(max=_MARGIN * clearance_m) * partners.is_real[..., None]
+    for _ in range(_ROUNDS):
+        away = xy[:, None] - partners.placed(xy)  # [targets, partners, worlds, steps, 2]
+        distance_m = length(away)
+        overlap_m = (wanted_m[:, :, None] - distance_m).relu()
+        # Each of the two makes up half of the worst overlap, which is shared out over the steps that overlap.
+        share = overlap_m / (overlap_m.sum(3, keepdim=True) + 1e-6)
+        push_m = share * overlap_m.amax(3, keepdim=True) / 2
+        push = away * (push_m / (distance_m + 0.05 * clearance_m))[..., None]
+        xy = xy + swerve @ push.sum(1)
+    return xy

@@ -1,0 +1,63 @@
+"""From a batch's lanes to each target's heading and routes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from data.vocabulary import Flag
+from models.motion import Motion, travel_heading
+from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row, look_up
+from models.routecast.route_search import Travellers, beam_width, find_routes, points_along
+from models.routecast.routes import POINTS, POINTS_AHEAD, Routes, distances_along, smoothed
+from models.routecast.settings import RoutecastSettings
+from models.select import LanesAround
+
+_ROUTE_MARGIN = 1.25  # a route is so much longer than the reach
+_SPARE_STARTS = 4  # nearby pieces that are tried, beyond the width of the beam
+_PAIRS_A_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
+
+
+def headings_and_nearby_pieces(
+    lanes: Lanes, scene: Tensor, motion: Motion, settings: RoutecastSettings
+) -> tuple[Tensor, Tensor]:
+    """Each target's heading, or zero; and the rows of the lane graph that its routes may start on."""
+    if not settings.n_routes:
+        no_lane = torch.zeros_like(motion.now)
+        heading = motion.facing if settings.use_heading else travel_heading(motion, no_lane, no_lane[:, :1] > 0)
+        return heading, scene[:, None][:, :0]
+
+    def search(scene: Tensor, motion: Motion) -> tuple[Tensor, Tensor]:
+        spare_xy, spare_valid = F.pad(lanes.xy, (0, 0, 0, 0, 0, 1)), F.pad(lanes.valid, (0, 1))  # for want of any lane
+        around = LanesAround(spare_xy, spare_valid, scene, motion.now)
+        course, has_lane = around.nearest_course()
+        heading = motion.facing if settings.use_heading else travel_heading(motion, course * has_lane, has_lane)
+        nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
+        return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
+
+    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= _PAIRS_A_BLOCK:
+        return search(scene, motion)
+    blocks = torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_A_BLOCK // lanes.xy.shape[1]))
+    found = [search(scene[rows], Motion(*(values[rows] for values in motion))) for rows in blocks]
+    return torch.cat([heading for heading, _ in found]), torch.cat([nearby for _, nearby in found])
+
+
+def build_routes(
+    lanes: Lanes, nearby: Tensor, targets: Travellers, to_view: Tensor, settings: RoutecastSettings
+) -> Routes:
+    """The free route, and after it those along the lanes."""
+    spacing_m = _ROUTE_MARGIN * targets.reach_m / POINTS_AHEAD
+    ahead_m = distances_along(spacing_m)  # [targets, POINTS]
+    xy = F.pad(ahead_m[:, None, :, None], (0, 1)) / settings.unit_m  # [targets, 1, POINTS, 2]
+    is_real = torch.ones_like(xy[:, :, 0, 0], dtype=torch.bool)
+    on_lane = ~is_real[..., None].expand(-1, -1, POINTS)
+    flags = on_lane[..., None].expand(-1, -1, -1, len(Flag))
+    if settings.n_routes:
+        graph = build_graph(lanes)
+        chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
+        points, pieces = points_along(graph, chains, ahead_m)
+        local = ((points.flatten(1, 2) - targets.now[:, None]) @ to_view).view_as(points)
+        xy = torch.cat([xy, torch.where(chains.is_real[..., None, None], local, xy)], 1)
+        pieces = F.pad(pieces * chains.is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
+        flags, on_lane = look_up(graph.flags, pieces), pieces != NO_PIECE
+        is_real = torch.cat([is_real, chains.is_real], 1)
+    return Routes(*smoothed(xy), spacing_m / settings.unit_m, flags, on_lane, is_real)

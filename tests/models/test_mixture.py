@@ -1,0 +1,84 @@
+"""The mixture as a distribution, and the modes that are chosen from it."""
+
+import math
+
+import pytest
+import torch
+
+from benchmarks.pairing import cluster, draw_ends
+from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.modes import choose_modes, components_as_modes
+
+ALL_VALID = torch.ones(1, 2, dtype=torch.bool)
+
+
+def mixture_of(weights, ends, scale=(1.0, 0.5), angle=0.7, correlation=(0.8, 0.3)):
+    """One target with two waypoints. The first lies half way, and has half the scale."""
+    count, progress = len(weights), torch.tensor([[0.5], [1.0]])
+    return Mixture(
+        log_weight=torch.tensor([weights]).log(),
+        mean=torch.tensor([ends], dtype=torch.float32)[:, :, None] * progress,
+        course=torch.tensor([math.cos(angle), math.sin(angle)]).expand(1, count, 2, 2),
+        scale=(torch.tensor(scale) * progress).expand(1, count, 2, 2),
+        correlation=torch.tensor(correlation).expand(1, count, 2),
+    )
+
+
+def repeated(mixture, count):
+    return Mixture(*(values.expand(count, *values.shape[1:]) for values in mixture))
+
+
+def test_the_density_of_the_end_sums_to_one():
+    axis = torch.arange(-40, 40, 0.25)
+    ends = torch.cartesian_prod(axis, axis)
+    mixture = repeated(mixture_of([0.7, 0.3], [(5, 0), (-3, 4)]), len(ends))
+    density = mixture.end_log_likelihood(ends[:, None].expand(-1, 2, -1), ALL_VALID.expand(len(ends), -1)).exp()
+    assert density.sum() * 0.25**2 == pytest.approx(1, abs=1e-3)
+
+
+def test_a_paths_likelihood_is_that_of_a_student_t_with_the_full_covariance():
+    mixture, path = mixture_of([1.0], [(6, 2)], angle=0), torch.tensor([[[2.0, 1.5], [7, 1]]])
+    scale = mixture.scale.flatten()  # x and y at the first waypoint, and then at the second
+    carried = torch.diag(torch.tensor([0.8, 0.3]), 2)
+    covariance = (torch.eye(4) + carried + carried.T) * scale * scale[:, None]
+    error = (path - mixture.mean[:, 0]).flatten()
+    freedom = DEGREES_OF_FREEDOM
+    constant = math.lgamma(freedom / 2 + 2) - math.lgamma(freedom / 2) - 2 * math.log(freedom * math.pi)
+    tail = (freedom / 2 + 2) * (1 + error @ covariance.inverse() @ error / freedom).log()
+    assert mixture.log_likelihood(path, ALL_VALID) == pytest.approx(constant - covariance.logdet() / 2 - tail, abs=1e-4)
+
+
+def test_steps_that_are_not_valid_count_for_nothing():
+    mixture, valid = mixture_of([0.7, 0.3], [(5, 0), (-3, 4)]), torch.tensor([[True, False]])
+    near, far = (torch.tensor([[[2.0, 0], [end, 0]]]) for end in (5, 500))
+    assert mixture.log_likelihood(near, valid) == mixture.log_likelihood(far, valid)
+    assert mixture.log_likelihood(near, valid) == mixture.end_log_likelihood(far, valid)
+
+
+def test_distant_components_each_get_a_mode_and_their_own_probability():
+    ends = [(60, 0), (0, 60), (-60, 0)]
+    modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends), 3, 3)
+    order = modes.prob[0].argsort(descending=True)
+    torch.testing.assert_close(modes.prob[0, order], torch.tensor([0.5, 0.3, 0.2]), atol=1e-3, rtol=0)
+    torch.testing.assert_close(modes.waypoints[0, order], mixture_of([1] * 3, ends).mean[0], atol=0.3, rtol=0)
+
+
+@pytest.mark.parametrize("choose", [lambda mixture: choose_modes(mixture, 4, 1), components_as_modes])
+def test_probabilities_and_errors_are_those_of_random_draws(choose):
+    torch.manual_seed(0)
+    mixture = mixture_of([0.1, 0.6, 0.2, 0.1], [(8, 0), (9, 1), (12, 0), (5, 6)], scale=(2.0, 1.0))
+    modes = choose(mixture)
+    error_m, best = (draw_ends(mixture, 40_000) - modes.waypoints[:, :, -1]).norm(dim=2).min(1)
+    torch.testing.assert_close(modes.prob[0], best.bincount() / len(best), atol=0.05, rtol=0)
+    assert (modes.prob * modes.error[..., -1]).sum() == pytest.approx(error_m.mean(), rel=0.1)
+
+
+def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():
+    torch.manual_seed(0)
+    mixture = mixture_of([0.3, 0.3, 0.25, 0.15], [(10, 0), (10.5, 0), (11, 0), (4, 9)], scale=(2.0, 0.5))
+    draws = draw_ends(mixture, 20_000)
+    chosen, heaviest, clustered = (
+        (draws - ends).norm(dim=2).amin(1).mean()
+        for ends in (choose_modes(mixture, 3, 4).waypoints[0, :, -1], mixture.mean[0, :3, -1], cluster(draws, 3)[:, 0])
+    )
+    assert chosen < 0.7 * heaviest and chosen < 1.05 * clustered
