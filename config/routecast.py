@@ -10,10 +10,9 @@ class RoutecastAv1(Base):
 
     dataset = Base.dataset | {
         "mirror_prob": 0.0,  # the network mirrors its targets itself
-        "time_shift": [-10, 10],
+        "time_shift": [-6, 10],
         "resting_prob": 0.1,
         "zoom": 0.1,
-        "bend": 0.012,
         "thin_partial": True,
     }
     net = {"network": "models.routecast.network:Routecast"} | RoutecastSettings.defaults()
@@ -21,33 +20,34 @@ class RoutecastAv1(Base):
     opt = Base.opt | {
         "opt": "muon",
         "init_lr": 6e-3,
-        "weight_decay": 0.05,
+        "weight_decay": 0.2,
         "grad_clip": 5.0,
         "scheduler": "cosine_warmup",
         "per_step": True,
         "T_warmup": 0.5,
     }
-    recipe = {"train_epoches": 12, "scenes_a_step": 48, "val_batch_size": 32, "val_interval": 100, "data_aug": True}
+    recipe = {"train_epoches": 16, "scenes_a_step": 48, "val_batch_size": 32, "val_interval": 100, "data_aug": True}
 
 
 class RoutecastAv2(Av2, RoutecastAv1):
-    dataset = RoutecastAv1.dataset | {"bend": 0.004}
     net = RoutecastAv1.net | {"use_heading": True, "n_waypoints": 12}
 
 
 class RoutecastLarge(RoutecastAv1):
     """The large size. Its recipe is for the full data, where it has not been run yet."""
 
-    dataset = RoutecastAv1.dataset | {"time_shift": [-4, 4], "zoom": 0.05, "bend": 0.0, "resting_prob": 0.3}
+    dataset = RoutecastAv1.dataset | {"time_shift": [-4, 4], "zoom": 0.05, "resting_prob": 0.3}
     net = RoutecastAv1.net | {
         "n_routes": 7,
         "n_agents": 24,
+        "n_components": 6,
         "d_embed": 320,
         "d_neighbour": 128,
         "n_layer": 6,
         "dropout": 0.05,
+        "input_dropout": 0.0,
     }
-    opt = RoutecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
+    opt = RoutecastAv1.opt | {"init_lr": 2e-3, "weight_decay": 0.05, "T_warmup": 1, "ema_decay": 0.999}
     recipe = RoutecastAv1.recipe | {"train_epoches": 30, "scenes_a_step": 256, "val_interval": 2}
 
 
@@ -72,8 +72,10 @@ class RoutecastEthUcy(EthUcy, RoutecastAv1):
         "d_embed": 128,
         "n_layer": 2,
         "dropout": 0.1,
+        "input_dropout": 0.0,
     }
-    loss = RoutecastAv1.loss | {"focal_weight": 1.0, "best_coef": 20.0}
+    loss = RoutecastAv1.loss | {"focal_weight": 1.0, "path_coef": 0.5, "best_coef": 20.0}
+    opt = RoutecastAv1.opt | {"weight_decay": 0.05}
     recipe = RoutecastAv1.recipe | {"train_epoches": 14, "scenes_a_step": 32}
 
 

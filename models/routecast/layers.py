@@ -35,12 +35,15 @@ class Embedding(nn.Module):
         self.route = mlp(route_channels(settings), 2 * width, width)
         self.neighbour = mlp(NEIGHBOUR_CHANNELS, 3 * narrow // 2, narrow)
         self.crowd = nn.Linear(2 * narrow, width)
+        self.dropout = nn.Dropout(settings.input_dropout)
 
     def forward(self, features: Features) -> Tensor:
         """-> [targets, routes, width]."""
-        neighbours = self.neighbour(features.neighbour).relu() * features.is_neighbour[:, None, :, None]
+        is_heard = self.dropout(features.is_neighbour.float()) > 0  # [targets, neighbours]
+        neighbours = self.neighbour(features.neighbour).relu() * is_heard[:, None, :, None]
         crowd = self.crowd(torch.cat([neighbours.max(2).values, neighbours.mean(2)], 2))
-        return (self.own(features.own)[:, None] + self.route(features.route) + crowd).float()
+        surroundings = self.dropout(self.route(features.route)) + self.dropout(crowd)
+        return (self.own(features.own)[:, None] + surroundings).float()
 
 
 class RouteLayer(nn.Module):

@@ -16,13 +16,14 @@ class RoutecastSettings(SharedKeys):
     n_routes: Depth = 5  # along the lanes, beside the free one. With 0 the map is not read
     n_hops: SomeDepth = 7  # lane pieces that a route follows, after the one that it starts on
     n_agents: SomeDepth = 12  # other agents that each target sees
-    n_components: SomeDepth = 6  # of the mixture, on each route
+    n_components: SomeDepth = 4  # of the mixture, on each route
     n_waypoints: SomeDepth = 6  # the evenly spaced steps that are predicted; a spline gives those between
     param_order: Depth = 5  # of the Bézier curves
     d_embed: Width = 96  # the width of a route's token
     d_neighbour: Width = 32  # the width of what one neighbour adds to it
     n_layer: Depth = 3
-    dropout: Probability = 0.0
+    dropout: Probability = 0.2  # in the layers
+    input_dropout: Probability = 0.15  # of whole neighbours, and of what the route and the neighbours add to a token
     components_as_modes: bool = False  # where the mixture has exactly K components, their means are the modes
     mirror_view: bool = True  # train on mirrored targets too, and in a forecast pool both views of each
 
@@ -49,9 +50,9 @@ class JointSettings(RoutecastSettings):
 class RoutecastLossSettings(Settings):
     section = "loss"
 
-    path_coef: NotNegative = 0.5  # of the whole path's log-likelihood a waypoint, beside that of its end
+    path_coef: NotNegative = 1.0  # of the whole path's log-likelihood a waypoint, beside that of its end
     best_coef: NotNegative = 0.0  # of the best component's error in metres. If not 0, that alone trains the means
-    focal_weight: NotNegative = 2.0  # the other targets weigh 1
+    focal_weight: NotNegative = 3.0  # the other targets weigh 1
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ def test_with_the_mirror_view_a_mirrored_path_is_as_likely_in_the_mirrored_scene
     for mirror_view in (True, False):
         loader = loader_for("routecast", data_ver, f"net.mirror_view={mirror_view}")
         predictor = Predictor(loader.get_model(), loader.spec.horizon)
+        predictor.net.embedding.own[0].weight.data[:, -1] = 0  # it is no longer told which view is the mirrored one
         plain, image = (
             predictor.log_likelihood(one, one.tracks.xy[:1, None, one.obs_len :] + one.origin, "focal").item()
             for one in (scene, mirror(scene))
