@@ -75,7 +75,9 @@ def scene_lanes(
     piece_links = lanes.links
     if not links:
         found = links_by_position(lanes.xy)
-        piece_links = np.concatenate([piece_links, found[lane[found[:, 0]] != lane[found[:, 1]]]])
+        before, after = found.T
+        is_known = (lane[before] == lane[after]) & (after == before + 1)
+        piece_links = np.concatenate([piece_links, found[~is_known]])
     return Lanes(lanes.xy.astype(np.float32), lanes.flags, piece_links, lanes.core)
 
 

@@ -90,13 +90,11 @@ class MixtureHead(nn.Module):
         share = (torch.tensor(settings.waypoint_steps) + 1) / settings.g_pred_len  # [waypoints], of the horizon
         later_further = torch.linspace(0.08, 1, control_points)
         typical_scale = settings.horizon_s * share[:, None] ** 0.8 * torch.tensor(_TYPICAL_SCALE_SPEEDS)
+        curve_basis = (bernstein(settings.param_order, share) * later_further).T  # [control points, waypoints]
+        always_and_early = torch.stack([torch.ones_like(share), 1 - share])
         self.register_buffer("time_s", share * settings.horizon_s, persistent=False)
-        self.register_buffer(
-            "curve_basis", (bernstein(settings.param_order, share) * later_further).T, persistent=False
-        )
-        self.register_buffer(
-            "scale_basis", torch.kron(torch.stack([share**0, 1 - share]), torch.eye(2)), persistent=False
-        )
+        self.register_buffer("curve_basis", curve_basis, persistent=False)
+        self.register_buffer("scale_basis", for_both_axes(always_and_early), persistent=False)
         self.register_buffer("typical_scale", typical_scale, persistent=False)
 
     def _first_curves(self, control_points: int) -> Tensor:
@@ -111,10 +109,8 @@ class MixtureHead(nn.Module):
 
     def forward(self, tokens: Tensor, features: Features, routes: Routes, lost_s: Tensor) -> Mixture:
         settings = self.settings
-        output = self.output(self.norm(tokens)).unflatten(2, (settings.n_components, -1))
-        along, across, logit, tilt, correlation, log_scale = output.split(
-            self.sizes, 3
-        )  # [targets, routes, components, _]
+        output = self.output(self.norm(tokens)).unflatten(2, (settings.n_components, -1))  # [targets, routes, n, _]
+        along, across, logit, tilt, correlation, log_scale = output.split(self.sizes, 3)
 
         # A faster target has more room to depart from its course.
         room = (_ROOM_AT_REST + _ROOM_A_SPEED * features.speed.abs())[..., None, None]
@@ -124,9 +120,8 @@ class MixtureHead(nn.Module):
         is_free = torch.arange(tokens.shape[1], device=tokens.device)[:, None, None] == 0
         across_size = torch.where(is_free, _FREE_ACROSS_SPEED * settings.horizon_s, _LANE_ACROSS)
         steady = features.speed[..., None] * (self.time_s + lost_s[:, None, None])  # [targets, routes, waypoints]
-        along = (features.start[..., :1] + steady)[
-            :, :, None
-        ] + _ALONG_SPEED * settings.horizon_s * along @ self.curve_basis
+        steady = features.start[..., :1] + steady
+        along = steady[:, :, None] + _ALONG_SPEED * settings.horizon_s * (along @ self.curve_basis)
         across = features.start[..., 1, None, None] + across_size * (across @ self.curve_basis)
         mean, course = lay_on(routes, along.flatten(2), across.flatten(2))
 
@@ -143,3 +138,8 @@ class MixtureHead(nn.Module):
             scale=settings.unit_m * scale,
             correlation=_HIGHEST_CORRELATION * (correlation.flatten(1, 2) + 1.5).sigmoid(),
         )
+
+
+def for_both_axes(basis: Tensor) -> Tensor:
+    """[n, waypoints] -> [n x 2, waypoints x 2], which does the same to x and y when they are stored in turns."""
+    return torch.einsum("nw,ab->nawb", basis, torch.eye(2)).reshape(2 * len(basis), -1)

@@ -13,6 +13,8 @@ from utils.geometry import length
 _ROUNDS = 8
 _MARGIN = 1.2  # paths are pushed towards so many times the clearance, which a few rounds then exceed
 _SWERVE_S = 0.8  # the standard deviation, in time, of a push
+_FAST_PASSING = 0.3  # clearances a step
+_UNDECIDED = 0.05  # of the clearance: nearer than this, the push fades, because its direction is a matter of rounding
 _PARTING_S = 1.0  # two that are too close now are given so long to gain the whole clearance
 
 
@@ -57,11 +59,19 @@ def keep_apart(xy: Tensor, partners: Partners, clearance_m: float, step_s: float
     wanted_m = allowed_m.clamp(max=_MARGIN * clearance_m) * partners.is_real[..., None]
     for _ in range(_ROUNDS):
         away = xy[:, None] - partners.placed(xy)  # [targets, partners, worlds, steps, 2]
-        distance_m = length(away)
-        overlap_m = (wanted_m[:, :, None] - distance_m).relu()
+        overlap_m = (wanted_m[:, :, None] - length(away)).relu()
         # Each of the two makes up half of the worst overlap, which is shared out over the steps that overlap.
         share = overlap_m / (overlap_m.sum(3, keepdim=True) + 1e-6)
         push_m = share * overlap_m.amax(3, keepdim=True) / 2
-        push = away * (push_m / (distance_m + 0.05 * clearance_m))[..., None]
+        push = _way_out(away, clearance_m) * push_m[..., None]
         xy = xy + swerve @ push.sum(1)
     return xy
+
+
+def _way_out(away: Tensor, clearance_m: float) -> Tensor:
+    """Straight away from the other, or sideways if the two are passing, since braking would only delay the meeting."""
+    passing = away - torch.cat([away[..., :1, :], away[..., :-1, :]], -2)  # their relative motion in one step
+    fast_m = _FAST_PASSING * clearance_m
+    along = (away * passing).sum(-1) / (passing.square().sum(-1) + fast_m**2)
+    sideways = away - along[..., None] * passing
+    return sideways / (length(sideways) + _UNDECIDED * clearance_m)[..., None]

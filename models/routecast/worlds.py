@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from models.layers import mlp
 from models.routecast.lane_graph import look_up
+from models.routecast.layers import for_both_axes
 from models.routecast.mixture import Mixture
 from models.routecast.partners import Partners
 from models.routecast.settings import JointSettings
@@ -89,8 +90,8 @@ class WorldHead(nn.Module):
             self.output.weight.mul_(0.2)
             self.output.bias.zero_()
         share = (torch.tensor(settings.waypoint_steps) + 1) / settings.g_pred_len
-        basis = bernstein(_CURVE_ORDER, share)[:, 1:].T.contiguous()  # the curve starts at zero
-        self.register_buffer("curve_basis", torch.kron(basis, torch.eye(2)), persistent=False)
+        basis = bernstein(_CURVE_ORDER, share)[:, 1:].T  # the curve starts at zero
+        self.register_buffer("curve_basis", for_both_axes(basis), persistent=False)
 
     def forward(self, tokens: Tensor, codes: Tensor, outlook: Outlook) -> Tensor:
         """-> [targets, worlds, waypoints, 2]."""

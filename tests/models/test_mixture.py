@@ -33,7 +33,7 @@ def test_the_density_of_the_end_sums_to_one():
     ends = torch.cartesian_prod(axis, axis)
     mixture = repeated(mixture_of([0.7, 0.3], [(5, 0), (-3, 4)]), len(ends))
     density = mixture.end_log_likelihood(ends[:, None].expand(-1, 2, -1), ALL_VALID.expand(len(ends), -1)).exp()
-    assert density.sum() * 0.25**2 == pytest.approx(1, abs=1e-3)
+    assert density.sum().item() * 0.25**2 == pytest.approx(1, abs=1e-3)
 
 
 def test_a_paths_likelihood_is_that_of_a_student_t_with_the_full_covariance():
@@ -45,7 +45,8 @@ def test_a_paths_likelihood_is_that_of_a_student_t_with_the_full_covariance():
     freedom = DEGREES_OF_FREEDOM
     constant = math.lgamma(freedom / 2 + 2) - math.lgamma(freedom / 2) - 2 * math.log(freedom * math.pi)
     tail = (freedom / 2 + 2) * (1 + error @ covariance.inverse() @ error / freedom).log()
-    assert mixture.log_likelihood(path, ALL_VALID) == pytest.approx(constant - covariance.logdet() / 2 - tail, abs=1e-4)
+    expected = constant - covariance.logdet() / 2 - tail
+    assert mixture.log_likelihood(path, ALL_VALID).item() == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_steps_that_are_not_valid_count_for_nothing():
@@ -70,7 +71,7 @@ def test_probabilities_and_errors_are_those_of_random_draws(choose):
     modes = choose(mixture)
     error_m, best = (draw_ends(mixture, 40_000) - modes.waypoints[:, :, -1]).norm(dim=2).min(1)
     torch.testing.assert_close(modes.prob[0], best.bincount() / len(best), atol=0.05, rtol=0)
-    assert (modes.prob * modes.error[..., -1]).sum() == pytest.approx(error_m.mean(), rel=0.1)
+    assert (modes.prob * modes.error[..., -1]).sum().item() == pytest.approx(error_m.mean().item(), rel=0.1)
 
 
 def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():

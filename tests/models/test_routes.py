@@ -31,7 +31,7 @@ def scene_with(*lanes):
 
 
 def routes_of(scene):
-    net = loader_for("routecast", "av1", "net.n_routes=5", "net.n_hops=7").get_model()
+    net = loader_for("routecast", "av1", "net.n_routes=5", "net.n_hops=7", "net.mirror_view=false").get_model()
     return net.pre_process(batch_of([scene])).view.routes
 
 

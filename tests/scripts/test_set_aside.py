@@ -45,7 +45,7 @@ def test_a_real_val_split_is_not_replaced_by_one_that_is_set_aside(raw, tmp_path
     flags = ["--data_dir", raw / "av1", "--save_dir", tmp_path]
     run(*flags)
     before = Store(tmp_path / "val").column("id").tolist()
-    with pytest.raises(UserError, match="--overwrite"):
+    with pytest.raises(UserError, match="Choose another --save_dir"):
         run(*flags, "--set_aside", 0.25)
     assert Store(tmp_path / "val").column("id").tolist() == before
 
