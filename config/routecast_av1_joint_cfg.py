@@ -5,5 +5,6 @@ from data.spec import AV1
 class AdvCfg(RoutecastAv1):
     """The joint form of the small Routecast model, for 2% of Argoverse 1."""
 
+    dataset = RoutecastAv1.dataset | {"resting_prob": 0.3}  # a scene's error counts the parked cars too
     net = joint_net(RoutecastAv1.net, AV1)
     loss = joint_loss(RoutecastAv1.loss)

@@ -19,10 +19,11 @@ _POINTS_A_MODE = 16  # on each route
 _CANDIDATES_A_MODE = 3  # on each route: the points that a mode may start from,
 _CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each component's points
 _GREEDY_STRIDE = 3  # the modes' starts are judged on every third point
-_ITERATIONS = 8
+_ITERATIONS = 12
+_OVERSHOOT = 1.8  # each step is so much longer than the way to the median, which about halves the steps needed
 _GREEDY_SOFTNESS = 0.02  # as a share of the best gain
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error
-_MEDIAN_SOFTNESS = 0.3  # likewise
+_MEDIAN_SOFTNESS = 2.5  # likewise. So soft a median lies further out, which suits streets that were not trained on
 
 
 class Modes(NamedTuple):
@@ -46,7 +47,8 @@ def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes
         candidates = math.ceil(_CANDIDATES_A_MODE * modes / components_a_route)
         centres = _greedy_centres(cloud, candidates, modes)
         for _ in range(_ITERATIONS):
-            centres = _shares(centres, cloud).pull @ cloud.xy.mT
+            towards_median = _shares(centres, cloud).pull @ cloud.xy.mT - centres
+            centres = centres + _OVERSHOOT * towards_median
     shares = _shares(centres, cloud)
 
     # A mode's path is the mean of its points' paths. Each is its component's, and the error that leads to that point.
