@@ -77,12 +77,13 @@ def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]
     place = along / routes.spacing[:, None, None] + POINTS_BEHIND
     segment = place.detach().nan_to_num().floor().clamp(0, POINTS - 2)
     share = place - segment  # outside 0 to 1 beyond the route's ends
+    share_within = share.detach().clamp(0, 1)
 
     def at_ends(values: Tensor) -> tuple[Tensor, Tensor]:
         return values[..., :-1].gather(2, segment.long()), values[..., 1:].gather(2, segment.long())
 
     x, y = (torch.lerp(*at_ends(values), share) for values in routes.xy.unbind(-1))
-    cos, sin = (torch.lerp(*at_ends(values), share.detach().clamp(0, 1)) for values in routes.course.unbind(-1))
+    cos, sin = (torch.lerp(*at_ends(values), share_within) for values in routes.course.unbind(-1))
     norm = (cos * cos + sin * sin).clamp_min(1e-12).sqrt()
     cos, sin = cos / norm, sin / norm
     return torch.stack([x - left * sin, y + left * cos], -1), torch.stack([cos, sin], -1)
