@@ -12,6 +12,7 @@ from utils.flags import demo_flags
 
 SHOWN = ("minade_k", "minfde_k", "mr_k", "brier_fde_k")
 LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2")
+BRIEF_RECIPE = ("--adv_cfg_path", "config.routecast_av1_cfg", "--train_epochs", "4", "--val_interval", "2")
 
 
 def run(script: str, *flags: object, launcher: tuple[str, ...] = (), quiet: bool = False) -> None:
@@ -28,7 +29,7 @@ def main(argv: list[str] | None = None) -> None:
     features, baseline, scores = folder / "features", folder / "constant_velocity", folder / "lanecast"
     common = ("--features_dir", features, "--device", "cpu", "--no_pbar")
     run("preprocess", "--synthetic", args.scenes, "--save_dir", features, "--no_pbar")
-    run("train", "--adv_cfg_path", "config.demo_cfg", *common, "--output_dir", folder / "run", launcher=LAUNCHER)
+    run("train", *BRIEF_RECIPE, *common, "--output_dir", folder / "run", launcher=LAUNCHER)
     run("eval", "--adv_cfg_path", "config.constant_velocity_av1_cfg", *common, "--output_dir", baseline, quiet=True)
     run("eval", "--model_path", folder / "run" / "last.tar", *common, "--output_dir", scores, quiet=True)
 
@@ -37,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     run("visualize", *common[:2], "--scene", scene, "--predictions", *files, "--output", folder / "demo.png")
 
     theirs, ours = (json.loads((part / "metrics.json").read_bytes()) for part in (baseline, scores))
-    print(f"\n{ours['scenes']} scenes that the model has not seen\n{'':<14}{'Lanecast':>10}{'constant velocity':>20}")
+    print(f"\n{ours['scenes']} scenes that the model has not seen\n{'':<14}{'Routecast':>10}{'constant velocity':>20}")
     for name in SHOWN:
         print(f"{name:<14}{ours[name]:>10.3f}{theirs[name]:>20.3f}")
     print(f"\nBoth, where constant velocity does worst: {folder / 'demo.png'}")

@@ -50,12 +50,15 @@ class Predictor:
         device: torch.device | str | None = None,
         adv_cfg_path: str | None = None,
         shipped_only: bool = False,
+        num_modes: int | None = None,
     ) -> "Predictor":
         """A checkpoint in SIMPL's format needs `adv_cfg_path`. The default device is CUDA where there is one.
 
         `shipped_only` refuses a checkpoint that names any class but Lanecast's. Use it for a downloaded file.
+        `num_modes` asks for another K than training had, which Routecast can give.
         """
-        args = Namespace(adv_cfg_path=adv_cfg_path, shipped_only=shipped_only)
+        changes = [] if num_modes is None else [f"net.g_num_modes={num_modes}"]
+        args = Namespace(adv_cfg_path=adv_cfg_path, shipped_only=shipped_only, set=changes)
         loader = Loader(args, device or choose_device(None), verbose=False)
         loader.set_resume(path)
         return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)

@@ -32,9 +32,9 @@ def commands(block):
 
 
 def shortened(words):
-    """Flags that cut a training command down to one epoch, and the Lanecast model to a tiny size."""
-    is_lanecast = any(word.startswith("config.lanecast_") for word in words)
-    return ["--train_epochs", "1", *(["--set", *TINY["lanecast"]] if is_lanecast else [])]
+    """Flags that cut a training command down to one epoch, and our own models to a tiny size."""
+    models = [model for model in ("routecast", "lanecast") if any(f"config.{model}_" in word for word in words)]
+    return ["--train_epochs", "1", *(["--set", *TINY[models[0]]] if models else [])]
 
 
 @pytest.mark.skipif(not EXPORTS_ANY_MODEL, reason="this PyTorch cannot export the manual's model")
@@ -54,7 +54,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
         elif language == "bash":
             for script, words in commands(block):
                 assert not importlib.import_module(script).main(words + (shortened(words) if script == "train" else []))
-    assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "lanecast.onnx", "runs/damped/best.tar"))
+    assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "routecast.onnx", "runs/damped/best.tar"))
     drones = read_json(Path("results/drones/metrics.json"))
     assert (drones["agents"], drones["k"]) == (30, 3) and Path("flight.png").exists()
     assert 0 <= read_json(Path("runs/within/metrics.jsonl"))["within_1m"] <= 1

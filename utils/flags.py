@@ -95,7 +95,7 @@ def preprocess_flags() -> argparse.ArgumentParser:
 def train_flags() -> argparse.ArgumentParser:
     parser = _parser(
         "Train on one process, or on many under PyTorch's launcher.",
-        "python train.py --adv_cfg_path config.lanecast_av1_cfg --features_dir features/av1",
+        "python train.py --adv_cfg_path config.routecast_av1_cfg --features_dir features/av1",
         "python -m torch.distributed.run --nproc_per_node 8 train.py --adv_cfg_path ... --features_dir ...",
     )
     _add_experiment(parser, ("train", "val"))
@@ -169,7 +169,7 @@ def visualize_flags() -> argparse.ArgumentParser:
 def export_flags() -> argparse.ArgumentParser:
     parser = _parser(
         "Write a Routecast or Lanecast model to ONNX: tracks and lanes in, forecasts out.",
-        "python export.py --model_path runs/first/best.tar --output lanecast.onnx",
+        "python export.py --model_path runs/first/best.tar --output routecast.onnx",
     )
     add = parser.add_argument_group("files").add_argument
     add("--model_path", required=True, metavar="CKPT")

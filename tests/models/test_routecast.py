@@ -67,6 +67,9 @@ def test_one_checkpoint_gives_any_number_of_modes_and_more_are_better(checkpoint
         errors_m.append(evaluate(tmp_path / str(k), *flags, "--set", f"net.g_num_modes={k}")["minfde_k"])
     assert errors_m[0] > errors_m[1] > errors_m[2]
 
+    predictor = Predictor.from_checkpoint(checkpoints[model], "cpu", num_modes=11)
+    assert predictor(Store(features / "av1" / "val")[0], "focal").xy.shape == (1, 11, 30, 2)
+
 
 @both_forms
 def test_paths_start_at_the_agent_and_are_smooth(checkpoints, features, model):
