@@ -32,10 +32,13 @@ _MOST_ROWS = 2**24  # PyTorch 2.6 cannot trace a size that has no bound
 
 
 def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = False) -> None:
+    from onnxscript import optimizer
+
     inputs = _inputs(net, example, masks)
     portable = PortableRoutecast(net) if isinstance(net, Routecast) else PortableLanecast(net)
     sizes = {axis: torch.export.Dim(axis, max=_MOST_ROWS) for axis in map(axis_of, inputs)}
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
@@ -46,9 +49,12 @@ def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = 
             output_names=portable.outputs,
             dynamic_shapes={name: {0: sizes[axis_of(name)]} for name in inputs},
             dynamo=True,
+            optimize=False,  # it would take as long as the rest, and a runtime optimises for itself
             verbose=False,
         )
     assert program is not None
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     about = {"lanecast_onnx_version": VERSION, "data_ver": example.data_ver, "step_s": example.spec.step_s}
     program.model.metadata_props.update({key: str(value) for key, value in about.items()})
     for node in program.model.graph.all_nodes():

@@ -29,12 +29,14 @@ class JointRoutecast(Routecast):
 
     def forward(self, inputs: Inputs) -> Outputs:
         out = super().forward(inputs)
-        scene, agent = inputs.index.unbind(1)
+        scene, agent = inputs.targets.unbind(1)
 
         # What each target may do by itself, whom it may meet, and how much of its scene's uncertainty is its own.
         with torch.autocast(scene.device.type, enabled=False):
             outlook = outlook_of(out["mixture"])
-            partners = choose_partners(outlook.path, inputs.frames, inputs.index, inputs.rows, self.settings.n_partners)
+            partners = choose_partners(
+                outlook.path, inputs.frames, inputs.targets, inputs.rows, self.settings.n_partners
+            )
             in_scene = scene == torch.arange(inputs.rows.shape[0], device=scene.device)[:, None]  # [scenes, targets]
             spread_m = in_scene * outlook.spread_m * (inputs.rows[scene, agent] >= 0)
             shares = spread_m / spread_m.sum(1, keepdim=True)
@@ -62,6 +64,6 @@ class JointRoutecast(Routecast):
 
     def _summary(self, out: Outputs, inputs: Inputs) -> Tensor:
         """The mean of each target's route tokens, by the routes' probabilities: [targets, width]."""
-        targets, routes = inputs.index.shape[0], out["tokens"].shape[1]
+        targets, routes = inputs.targets.shape[0], out["tokens"].shape[1]
         weight = out["mixture"].log_weight.detach().exp().view(targets, -1, routes, self.settings.n_components)
         return (weight.sum((1, 3))[:, None] @ out["tokens"][:targets])[:, 0]

@@ -26,6 +26,11 @@ class Mixture(NamedTuple):
     scale: Tensor  # [targets, components, waypoints, 2]
     correlation: Tensor  # [targets, components, 2]
 
+    def mean_path(self) -> Tensor:
+        """[targets, waypoints, 2]."""
+        weight = self.log_weight.exp()[:, None]
+        return (weight @ self.mean.flatten(2)).view_as(self.mean[:, 0])
+
     def standardised(self, waypoints: Tensor) -> Tensor:
         """A path's errors from each component, in scales: [targets, waypoints, 2] -> the shape of `mean`."""
         return to_axes(waypoints[:, None] - self.mean, self.course) / self.scale

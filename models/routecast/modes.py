@@ -1,7 +1,9 @@
 """Choosing the K paths of a mixture that make the expected final error of the best one least.
 
-The mixture's end points are stood in for by a cloud of weighted points in a fixed pattern, so nothing is random. Every
-choice is a soft one, so that rounding cannot make the modes jump.
+The mixture's end points are stood in for by a cloud of weighted points in a fixed pattern, so nothing is random.
+
+Rounding must not grow into another forecast. So each mode starts exactly on a point of the cloud, and the points near
+a border are shared between the modes on either side.
 """
 
 import math
@@ -21,9 +23,8 @@ _CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each compone
 _GREEDY_STRIDE = 3  # the modes' starts are judged on every third point
 _ITERATIONS = 12
 _OVERSHOOT = 1.8  # each step is so much longer than the way to the median, which about halves the steps needed
-_GREEDY_SOFTNESS = 0.02  # as a share of the best gain
-_BORDER_SOFTNESS = 0.1  # as a share of the expected error
-_MEDIAN_SOFTNESS = 2.5  # likewise. So soft a median lies further out, which suits streets that were not trained on
+_BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its mode
+_MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
 
 
 class Modes(NamedTuple):
@@ -39,6 +40,9 @@ class _Shares(NamedTuple):
 
 
 def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
+    # Measured from the mean path, the long sums below lose less to rounding.
+    mean_path = mixture.mean_path()[:, None]
+    mixture = mixture._replace(mean=mixture.mean - mean_path)
     points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
     cloud = cloud_of(mixture, points)
 
@@ -57,7 +61,7 @@ def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes
     along, left = (mixture.growth() * axis for axis in torch.eye(2, device=pull.device))
     basis = torch.cat([mixture.mean, from_axes(along, mixture.course), from_axes(left, mixture.course)], 1)
     waypoints = torch.cat([pull.sum(3), *mean_pattern.unbind(-1)], 2) @ basis.flatten(2)
-    return Modes(waypoints.unflatten(2, (-1, 2)), shares.prob, _error_along(shares, mixture))
+    return Modes(mean_path + waypoints.unflatten(2, (-1, 2)), shares.prob, _error_along(shares, mixture))
 
 
 def components_as_modes(mixture: Mixture) -> Modes:
@@ -81,8 +85,8 @@ def _greedy_centres(cloud: Cloud, candidates_a_component: int, modes: int) -> Te
     nearest = _distances(centres[0], xy)  # [targets, 1, points]
     for _ in range(modes - 1):
         gain = weight @ (nearest - distance).relu().mT  # [targets, 1, candidates]
-        choice = (gain / (_GREEDY_SOFTNESS * gain.amax(2, keepdim=True) + 1e-9)).softmax(2)
-        centres.append(choice @ candidates)
+        best = gain.argmax(2, keepdim=True)
+        centres.append(candidates.gather(1, best.expand(-1, -1, 2)))
         nearest = torch.minimum(nearest, _distances(centres[-1], xy))
     return torch.cat(centres, 1)
 
@@ -92,7 +96,8 @@ def _shares(centres: Tensor, cloud: Cloud) -> _Shares:
     distance = _distances(centres, cloud.xy)
     nearest = distance.amin(1, keepdim=True)
     expected = (cloud.weight * nearest).sum(2, keepdim=True) + 1e-6
-    closeness = ((nearest - distance) / (_BORDER_SOFTNESS * expected)).clamp_min(-30).exp()
+    border = _BORDER_SOFTNESS * (expected + nearest)
+    closeness = ((nearest - distance) / border).clamp_min(-30).exp()
     owned = closeness * ((cloud.weight + 1e-12) / closeness.sum(1, keepdim=True))
     pull = owned / (distance + _MEDIAN_SOFTNESS * expected)
     prob = owned.sum(2)

@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     view: View  # with `mirror_view`, outside training, this and the features have a second row for each target
     features: Features
     frames: Frames
-    index: Tensor  # [targets, 2]: the scene and the agent of each
+    targets: Tensor  # [targets, 2]: the scene and the agent of each
     focal: Tensor  # [scenes]: the row of each scene's focal agent
     rows: Tensor  # [scenes, agents]: the row of each target that is focal or is seen now; else -1
 
@@ -75,7 +75,7 @@ class Routecast(Forecaster):
             mixture = mirrored_back(mixture, inputs.view.is_mirrored)
             mixture = mixture if self.training else pooled(mixture)
 
-        placing = {"index": inputs.index, "focal": inputs.focal, **inputs.frames._asdict()}
+        placing = {"index": inputs.targets, "focal": inputs.focal, **inputs.frames._asdict()}
         return {"mixture": mixture, "tokens": tokens, "waypoint_steps": self.waypoint_steps, **placing}
 
     def post_process(self, out: Outputs) -> Tensors:

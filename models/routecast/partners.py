@@ -34,9 +34,9 @@ class Partners(NamedTuple):
         return self.turned(points) + self.offset[:, :, None, None]
 
 
-def choose_partners(path: Tensor, frames: Frames, index: Tensor, rows: Tensor, count: int) -> Partners:
-    """Those whose expected paths, [targets, waypoints, 2], come closest. `index` and `rows` are as in `Inputs`."""
-    scene, agent = index.unbind(1)
+def choose_partners(path: Tensor, frames: Frames, targets: Tensor, rows: Tensor, count: int) -> Partners:
+    """Those whose expected paths, [targets, waypoints, 2], come closest. See `Inputs` for `targets` and `rows`."""
+    scene, agent = targets.unbind(1)
     in_scene = path @ frames.frame.mT + frames.anchor[:, None]
     in_scene = torch.cat([frames.anchor[:, None], in_scene], 1)
     others = rows[scene]  # [targets, agents]

@@ -39,7 +39,7 @@ def outlook_of(mixture: Mixture) -> Outlook:
     """Without gradients: the mixture is trained by its likelihood alone."""
     mixture = Mixture(*(values.detach() for values in mixture))
     weight = mixture.log_weight.exp()
-    path = (weight[:, None] @ mixture.mean.flatten(2)).view_as(mixture.mean[:, 0])
+    path = mixture.mean_path()
     ends = mixture.mean[:, :, -1] - path[:, None, -1]
     spread_m = (weight * length(torch.stack([length(ends), length(mixture.scale[:, :, -1])], -1))).sum(1)
     return Outlook(path, spread_m, mixture.mean.flatten(2), ends / spread_m[:, None, None], mixture.log_weight)

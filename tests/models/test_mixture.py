@@ -74,6 +74,16 @@ def test_probabilities_and_errors_are_those_of_random_draws(choose):
     assert (modes.prob * modes.error[..., -1]).sum().item() == pytest.approx(error_m.mean().item(), rel=0.1)
 
 
+def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
+    torch.manual_seed(0)
+    ends = torch.randn(400, 8, 1, 2) * torch.tensor([4.0, 0.5])
+    mixture = repeated(mixture_of([1.0] * 8, [(30, 0)] * 8), len(ends))
+    mixture = mixture._replace(mean=mixture.mean + ends, log_weight=(2 * torch.randn(400, 8)).log_softmax(1))
+    rounded = mixture._replace(mean=mixture.mean + 1e-5 * torch.randn_like(mixture.mean))
+    ours, theirs = (choose_modes(one, 6, 4).waypoints for one in (mixture, rounded))
+    assert (ours - theirs).abs().max() < 1e-3
+
+
 def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():
     torch.manual_seed(0)
     mixture = mixture_of([0.3, 0.3, 0.25, 0.15], [(10, 0), (10.5, 0), (11, 0), (4, 9)], scale=(2.0, 0.5))
