@@ -8,3 +8,4 @@ class AdvCfg(RoutecastAv1):
     dataset = RoutecastAv1.dataset | {"resting_prob": 0.3}  # a scene's error counts the parked cars too
     net = joint_net(RoutecastAv1.net, AV1)
     loss = joint_loss(RoutecastAv1.loss)
+    recipe = RoutecastAv1.recipe | {"train_epoches": 12}

@@ -8,3 +8,4 @@ class AdvCfg(RoutecastAv2):
     dataset = RoutecastAv2.dataset | {"resting_prob": 0.3}  # a scene's error counts the parked cars too
     net = joint_net(RoutecastAv2.net, AV2)
     loss = joint_loss(RoutecastAv2.loss)
+    recipe = RoutecastAv2.recipe | {"train_epoches": 12}

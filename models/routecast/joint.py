@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Forecaster, Tensors
+from models.routecast.company import Company
 from models.routecast.network import Inputs, Outputs, Routecast
 from models.routecast.partners import choose_partners, keep_apart
 from models.routecast.settings import JointSettings
@@ -22,6 +23,7 @@ class JointRoutecast(Routecast):
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
         settings = self.settings
+        self.company = Company(settings)
         self.world_embedding = WorldEmbedding(settings)
         self.reactions = nn.ModuleList(Reaction(settings) for _ in range(settings.n_reactions))
         self.world_head = WorldHead(settings)
@@ -34,17 +36,17 @@ class JointRoutecast(Routecast):
         # What each target may do by itself, whom it may meet, and how much of its scene's uncertainty is its own.
         with torch.autocast(scene.device.type, enabled=False):
             outlook = outlook_of(out["mixture"])
-            partners = choose_partners(
-                outlook.path, inputs.frames, inputs.targets, inputs.rows, self.settings.n_partners
-            )
+            partners = choose_partners(outlook.path, inputs, self.settings.n_partners)
             in_scene = scene == torch.arange(inputs.rows.shape[0], device=scene.device)[:, None]  # [scenes, targets]
             spread_m = in_scene * outlook.spread_m * (inputs.rows[scene, agent] >= 0)
             shares = spread_m / spread_m.sum(1, keepdim=True)
             summary = self._summary(out, inputs)
 
+            # Each world gives each target a code, which those that keep company share.
+            codes, standing = self.company(world_codes(agent, self.num_modes), shares.sum(0), outlook, partners)
+
         # A first path for each target in each world. Then the targets see their partners' paths, and answer them.
-        codes = world_codes(agent, self.num_modes)
-        tokens = self.world_embedding(summary, codes, outlook.spread_m, shares.sum(0))  # [targets, worlds, width]
+        tokens = self.world_embedding(summary, codes, outlook.spread_m, standing)  # [targets, worlds, width]
         waypoints = self.world_head(tokens, codes, outlook)
         for reaction in self.reactions:
             tokens = reaction(tokens, waypoints, outlook, partners)

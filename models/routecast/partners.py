@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from models.routecast.lane_graph import look_up
-from models.routecast.view import Frames
+from models.routecast.network import Inputs
 from models.select import cheapest
 from utils.geometry import length
 
@@ -34,9 +34,10 @@ class Partners(NamedTuple):
         return self.turned(points) + self.offset[:, :, None, None]
 
 
-def choose_partners(path: Tensor, frames: Frames, targets: Tensor, rows: Tensor, count: int) -> Partners:
-    """Those whose expected paths, [targets, waypoints, 2], come closest. See `Inputs` for `targets` and `rows`."""
-    scene, agent = targets.unbind(1)
+def choose_partners(path: Tensor, inputs: Inputs, count: int) -> Partners:
+    """Those whose expected paths, [targets, waypoints, 2], come closest."""
+    frames, rows = inputs.frames, inputs.rows
+    scene, agent = inputs.targets.unbind(1)
     in_scene = path @ frames.frame.mT + frames.anchor[:, None]
     in_scene = torch.cat([frames.anchor[:, None], in_scene], 1)
     others = rows[scene]  # [targets, agents]

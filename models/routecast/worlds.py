@@ -19,7 +19,7 @@ from utils.geometry import bernstein, length, sunflower
 
 _CODE_RADIUS = 1.5
 _CODE_CHANNELS = 4  # the target's own point, and one that the whole scene shares
-_STANDING_CHANNELS = 3
+_STANDING_CHANNELS = 5
 _CURVE_ORDER = 3
 _MEETING_CHANNELS = 6  # for each of two waypoints
 _NEAR = 6.0  # in the model's unit
@@ -68,9 +68,9 @@ class WorldEmbedding(nn.Module):
         self.code = nn.Linear(_CODE_CHANNELS + _STANDING_CHANNELS, settings.d_world)
         self.update = mlp(settings.d_world, 2 * settings.d_world, settings.d_world)
 
-    def forward(self, summary: Tensor, codes: Tensor, spread_m: Tensor, share: Tensor) -> Tensor:
-        """summary: [targets, width]; share: [targets], each one's part of its scene's spread."""
-        standing = torch.stack([2 * share, 2 * share.sqrt(), (spread_m / self.unit_m).log()], -1)
+    def forward(self, summary: Tensor, codes: Tensor, spread_m: Tensor, shares: Tensor) -> Tensor:
+        """summary: [targets, width]; shares: [targets, 2], its own and its company's part of the scene's spread."""
+        standing = torch.cat([2 * shares, 2 * (shares + 1e-4).sqrt(), (spread_m[:, None] / self.unit_m).log()], -1)
         code = self.code(torch.cat([codes, standing[:, None].expand(-1, codes.shape[1], -1)], 2))
         tokens = self.target(summary)[:, None] + code
         return (tokens + self.update(tokens)).float()

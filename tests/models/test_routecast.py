@@ -154,6 +154,16 @@ def test_in_a_world_an_agent_answers_the_path_of_another():
     assert gradient[1].abs().sum((1, 2)).nonzero().tolist() == [[2]]
 
 
+def test_two_who_walk_side_by_side_lean_the_same_way_and_two_far_apart_do_not():
+    predictor, steps = predictor_for("routecast_joint", "eth_ucy"), np.arange(ETH_UCY.obs_len)
+    agreement = {}
+    for gap_m in (0.6, 12.0):
+        pair = [pd.DataFrame({"track_id": i, "timestep": steps, "x": 0.5 * steps, "y": i * gap_m}) for i in (0, 1)]
+        sideways = predictor(Scene.from_dataframe(pd.concat(pair), data_ver=ETH_UCY)).xy[:, :, -1, 1]
+        agreement[gap_m] = np.corrcoef(sideways)[0, 1]
+    assert agreement[0.6] > 0.9 and agreement[12.0] < 0.6
+
+
 def test_the_measures_of_calibration_and_of_pairing_agree_with_eval(checkpoints, features, tmp_path, capsys):
     checkpoint, split = checkpoints["routecast"], features / "av1" / "val"
     given, is_best = calibration.given_and_best(Predictor.from_checkpoint(checkpoint, "cpu"), Store(split))
