@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from models.base import Forecaster, Tensors
 from models.routecast.company import Company
+from models.routecast.mixture import Mixture
 from models.routecast.network import Inputs, Outputs, Routecast
 from models.routecast.partners import choose_partners, keep_apart
 from models.routecast.settings import JointSettings
@@ -54,15 +55,25 @@ class JointRoutecast(Routecast):
 
         with torch.autocast(scene.device.type, enabled=False):
             logit = shares @ self.world_logit(tokens)[..., 0]  # [scenes, worlds]
-        return out | {"worlds": waypoints, "world_logit": logit, "partners": partners, "in_scene": in_scene}
+        others = {"partners": partners, "in_scene": in_scene, "is_alone": (inputs.rows >= 0).sum(1) == 1}
+        return out | {"worlds": waypoints, "world_logit": logit, **others}
 
     def post_process(self, out: Outputs) -> Tensors:
         with torch.autocast(self.device.type, enabled=False):
-            xy = self.whole_paths(out["worlds"], out)
+            waypoints, prob = self._worlds(out)
+            xy = self.whole_paths(waypoints, out)
             if self.settings.clearance_m:
                 xy = keep_apart(xy, out["partners"], self.settings.clearance_m, self.step_s)
-        prob = out["world_logit"].softmax(1)[out["index"][:, 0]]
         return Forecaster.post_process(self, out | {"xy": xy, "prob": prob})
+
+    def _worlds(self, out: Outputs) -> tuple[Tensor, Tensor]:
+        """Each target's waypoints and probabilities. Where the focal agent is alone, its own modes are the worlds."""
+        scene, agent = out["index"].unbind(1)
+        modes = self.modes_of(Mixture._make(values[out["focal"]] for values in out["mixture"]))  # one row a scene
+        takes_modes = out["is_alone"][scene] & (agent == 0)
+        waypoints = torch.where(takes_modes[:, None, None, None], modes.waypoints[scene], out["worlds"])
+        prob = torch.where(out["is_alone"][:, None], modes.prob, out["world_logit"].softmax(1))
+        return waypoints, prob[scene]
 
     def _summary(self, out: Outputs, inputs: Inputs) -> Tensor:
         """The mean of each target's route tokens, by the routes' probabilities: [targets, width]."""

@@ -11,7 +11,8 @@ from models.routecast.features import Features, build_features
 from models.routecast.lane_graph import Lanes
 from models.routecast.layers import Embedding, MixtureHead, RouteLayer
 from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_mirror_image
-from models.routecast.modes import choose_modes, components_as_modes
+from models.routecast.mixture import Mixture
+from models.routecast.modes import Modes, choose_modes, components_as_modes
 from models.routecast.settings import RoutecastSettings
 from models.routecast.view import Frames, View, build_view
 from utils.geometry import spline_weights
@@ -80,14 +81,15 @@ class Routecast(Forecaster):
 
     def post_process(self, out: Outputs) -> Tensors:
         with torch.autocast(self.device.type, enabled=False):
-            mixture = out["mixture"]
-            if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
-                modes = components_as_modes(mixture)
-            else:
-                modes = choose_modes(mixture, self.num_modes, self.settings.n_components)
+            modes = self.modes_of(out["mixture"])
             xy = self.whole_paths(modes.waypoints, out)
             error = (modes.error @ self.spline.T).abs()
         return super().post_process(out | {"xy": xy, "prob": modes.prob, "error": error})
+
+    def modes_of(self, mixture: Mixture) -> Modes:
+        if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
+            return components_as_modes(mixture)
+        return choose_modes(mixture, self.num_modes, self.settings.n_components)
 
     def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
         """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading stays put."""

@@ -154,6 +154,16 @@ def test_in_a_world_an_agent_answers_the_path_of_another():
     assert gradient[1].abs().sum((1, 2)).nonzero().tolist() == [[2]]
 
 
+def test_the_worlds_of_an_agent_that_is_alone_are_its_modes(checkpoints, features):
+    joint, scene = Predictor.from_checkpoint(checkpoints["routecast_joint"], "cpu"), Store(features / "av1" / "val")[0]
+    marginal = predictor_for("routecast", "av1")
+    marginal.net.load_state_dict(joint.net.state_dict(), strict=False)
+    worlds, modes = joint(scene, "focal"), marginal(scene, "focal")
+    np.testing.assert_allclose(worlds.xy, modes.xy, rtol=0, atol=1e-4)
+    np.testing.assert_allclose(worlds.prob, modes.prob, atol=1e-6)
+    assert np.abs(joint(scene).xy[0] - modes.xy[0]).max() > 0.1
+
+
 def test_two_who_walk_side_by_side_lean_the_same_way_and_two_far_apart_do_not():
     predictor, steps = predictor_for("routecast_joint", "eth_ucy"), np.arange(ETH_UCY.obs_len)
     agreement = {}
