@@ -11,6 +11,8 @@ from data.synthetic.raw import write_raw
 from data.synthetic.source import synthetic_splits
 from tests.support import ROOT, TINY
 
+SLOW_FILES = ["test_resume", "test_export", "test_train", "test_every_model", "test_docs", "test_wheel", "test_eval"]
+
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -69,3 +71,8 @@ def trained(features, tmp_path_factory):
         places = ["--features_dir", str(features / data_ver), "--output_dir", str(folder / data_ver)]
         train.main([*flags.split(), *places, "--device", "cpu", "--no_pbar", "--set", *TINY["lanecast"]])
     return {data_ver: folder / data_ver / "last.tar" for data_ver in ("av1", "av2")}
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that no worker is left with one of them at the end."""
+    items.sort(key=lambda item: [*SLOW_FILES, item.path.stem].index(item.path.stem))

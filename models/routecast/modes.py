@@ -21,6 +21,7 @@ _POINTS_A_MODE = 16  # on each route
 _CANDIDATES_A_MODE = 3  # on each route: the points that a mode may start from,
 _CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each component's points
 _GREEDY_STRIDE = 3  # the modes' starts are judged on every third point
+_PAIRS_A_BLOCK = 2**25  # of candidates and points, which bounds the memory for many targets or a large K
 _ITERATIONS = 12
 _OVERSHOOT = 1.8  # each step is so much longer than the way to the median, which about halves the steps needed
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its mode
@@ -40,15 +41,27 @@ class _Shares(NamedTuple):
 
 
 def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
+    points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
+    candidates = math.ceil(_CANDIDATES_A_MODE * modes / components_a_route)
+    targets, components = mixture.log_weight.shape
+    pairs_a_target = components**2 * candidates * points // _GREEDY_STRIDE
+    block = max(1, _PAIRS_A_BLOCK // pairs_a_target)
+    if torch.compiler.is_compiling() or targets <= block:
+        return _choose(mixture, modes, points, candidates)
+    blocks = zip(*(values.split(block) for values in mixture), strict=True)
+    chosen = [_choose(Mixture._make(part), modes, points, candidates) for part in blocks]
+    return Modes._make(torch.cat(parts) for parts in zip(*chosen, strict=True))
+
+
+def _choose(mixture: Mixture, modes: int, points: int, candidates: int) -> Modes:
+    """`points` and `candidates` are for each component."""
     # Measured from the mean path, the long sums below lose less to rounding.
     mean_path = mixture.mean_path()[:, None]
     mixture = mixture._replace(mean=mixture.mean - mean_path)
-    points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
     cloud = cloud_of(mixture, points)
 
     # Place K centres in the cloud, and move each to the median of the points that are nearest to it.
     with torch.no_grad():
-        candidates = math.ceil(_CANDIDATES_A_MODE * modes / components_a_route)
         centres = _greedy_centres(cloud, candidates, modes)
         for _ in range(_ITERATIONS):
             towards_median = _shares(centres, cloud).pull @ cloud.xy.mT - centres

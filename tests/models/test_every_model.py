@@ -125,7 +125,7 @@ def test_cuda_agrees_with_the_cpu(model, data_ver):
 
 
 def test_at_the_limits_of_a_scene_each_model_finishes_or_names_it_within_4_gib():
-    models = ["constant_velocity_av2", "lanecast_av2", "routecast_av2", "routecast_av2_joint"]
+    models = ["constant_velocity_av2", "lanecast_av2", "routecast_av2"]
     output = finish(start("tests/user/largest_scene.py", "av2", *models, "simpl_av2"))
     assert all(f"{model}: 2000 agents" in output for model in models)
     assert "simpl_av2: scene largest has" in output

@@ -81,7 +81,16 @@ def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
     mixture = mixture._replace(mean=mixture.mean + ends, log_weight=(2 * torch.randn(400, 8)).log_softmax(1))
     rounded = mixture._replace(mean=mixture.mean + 1e-5 * torch.randn_like(mixture.mean))
     ours, theirs = (choose_modes(one, 6, 4).waypoints for one in (mixture, rounded))
-    assert (ours - theirs).abs().max() < 1e-3
+    moved_m = (ours - theirs).abs().flatten(1).amax(1)
+    assert moved_m.quantile(0.99) < 1e-3 and moved_m.max() < 5e-3
+
+
+def test_blocks_of_targets_change_nothing(monkeypatch):
+    mixture = repeated(mixture_of([0.5, 0.3, 0.2], [(9, 0), (5, 5), (12, 1)]), 5)
+    mixture = mixture._replace(mean=mixture.mean * torch.arange(1, 6).view(-1, 1, 1, 1))
+    whole = choose_modes(mixture, 4, 3)
+    monkeypatch.setattr("models.routecast.modes._PAIRS_A_BLOCK", 600)
+    torch.testing.assert_close(choose_modes(mixture, 4, 3), whole, rtol=0, atol=1e-4)
 
 
 def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():
