@@ -15,7 +15,7 @@ _MARGIN = 1.2  # paths are pushed towards so many times the clearance, which a f
 _SWERVE_S = 0.8  # the standard deviation, in time, of a push
 _FAST_PASSING = 0.3  # clearances a step
 _UNDECIDED = 0.05  # of the clearance: nearer than this, the push fades, because its direction is a matter of rounding
-_PARTING_S = 1.0  # two that are too close now are given so long to gain the whole clearance
+_PARTING_M_S = 1.0  # two that are too close now need to part no faster than this
 
 
 class Partners(NamedTuple):
@@ -56,7 +56,7 @@ def keep_apart(xy: Tensor, partners: Partners, clearance_m: float, step_s: float
     bell = (-((time_s[:, None] - time_s) / _SWERVE_S).square().clamp(max=60) / 2).exp()
     swerve = bell * (time_s[:, None] / time_s).clamp(max=1)  # [steps moved, steps pushed]; it starts from zero
 
-    allowed_m = length(partners.offset)[..., None] + clearance_m * time_s / _PARTING_S  # [targets, partners, steps]
+    allowed_m = length(partners.offset)[..., None] + _PARTING_M_S * time_s  # [targets, partners, steps]
     wanted_m = allowed_m.clamp(max=_MARGIN * clearance_m) * partners.is_real[..., None]
     for _ in range(_ROUNDS):
         away = xy[:, None] - partners.placed(xy)  # [targets, partners, worlds, steps, 2]
