@@ -68,6 +68,7 @@ class RoutecastEthUcy(EthUcy, RoutecastAv1):
         "n_agents": 8,
         "n_components": ETH_UCY.modes,
         "components_as_modes": True,
+        "temperature": 1.25,  # fitted on the val cuts
         "mirror_view": False,
         "d_embed": 128,
         "n_layer": 2,

@@ -88,8 +88,11 @@ class Routecast(Forecaster):
 
     def modes_of(self, mixture: Mixture) -> Modes:
         if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
-            return components_as_modes(mixture)
-        return choose_modes(mixture, self.num_modes, self.settings.n_components)
+            modes = components_as_modes(mixture)
+        else:
+            modes = choose_modes(mixture, self.num_modes, self.settings.n_components)
+        tempered = modes.prob ** (1 / self.settings.temperature)
+        return modes._replace(prob=tempered / tempered.sum(1, keepdim=True))
 
     def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
         """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading stays put."""

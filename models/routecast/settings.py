@@ -25,6 +25,7 @@ class RoutecastSettings(SharedKeys):
     dropout: Probability = 0.2  # in the layers
     input_dropout: Probability = 0.15  # of whole neighbours, and of what the route and the neighbours add to a token
     components_as_modes: bool = False  # where the mixture has exactly K components, their means are the modes
+    temperature: Positive = 1.0  # above 1, it evens out the modes' probabilities
     mirror_view: bool = True  # train on mirrored targets too, and in a forecast pool both views of each
 
     @property

@@ -80,6 +80,15 @@ def test_paths_start_at_the_agent_and_are_smooth(checkpoints, features, model):
     assert forecast.joint == (model == "routecast_joint")
 
 
+def test_a_temperature_evens_out_the_probabilities_and_moves_no_path(features):
+    scene = Store(features / "av1" / "val")[0]
+    loaders = (loader_for("routecast", "av1", f"net.temperature={temperature}") for temperature in (1, 2))
+    plain, even = (Predictor(loader.get_model(), loader.spec.horizon)(scene) for loader in loaders)
+    roots = np.sqrt(plain.prob)
+    np.testing.assert_allclose(even.prob, roots / roots.sum(1, keepdims=True), atol=1e-6)
+    assert np.array_equal(even.xy, plain.xy)
+
+
 def test_the_expected_error_grows_along_a_path(checkpoints, features):
     error_m = Predictor.from_checkpoint(checkpoints["routecast"], "cpu")(Store(features / "av1" / "val")[0]).error_m
     assert (error_m[..., 0] > 0).all() and (error_m[..., 0] < error_m[..., -1]).all()
