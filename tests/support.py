@@ -29,7 +29,7 @@ TINY = {
     "constant_velocity": [],
 }
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-EXPORTS_ANY_MODEL = not torch.__version__.startswith("2.6.")  # its exporter fails with test-time augmentation
+EXPORTS_ANY_MODEL = not torch.__version__.startswith("2.6.")  # its exporter fails on Routecast, and with `lenses`
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 

@@ -62,7 +62,8 @@ class RouteLayer(nn.Module):
         normed = self.norm(tokens)
         if self.compare is not None:
             highest = (normed + torch.where(is_real, 0.0, ABSENT_LOGIT)[..., None]).max(1).values
-            mean = (normed * (is_real / is_real.sum(1, keepdim=True))[..., None]).sum(1)
+            counts = is_real.float()
+            mean = (normed * (counts / counts.sum(1, keepdim=True))[..., None]).sum(1)
             normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
         return tokens + self.dropout(self.update(normed))
 
