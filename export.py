@@ -49,7 +49,7 @@ def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = 
             output_names=portable.outputs,
             dynamic_shapes={name: {0: sizes[axis_of(name)]} for name in inputs},
             dynamo=True,
-            optimize=False,  # it would take as long as the rest, and a runtime optimises for itself
+            optimize=isinstance(net, Lanecast),  # on Routecast's large graph it takes as long as all the rest
             verbose=False,
         )
     assert program is not None
