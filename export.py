@@ -10,6 +10,7 @@ import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,6 +38,8 @@ def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = 
     inputs = _inputs(net, example, masks)
     portable = PortableRoutecast(net) if isinstance(net, Routecast) else PortableLanecast(net)
     sizes = {axis: torch.export.Dim(axis, max=_MOST_ROWS) for axis in map(axis_of, inputs)}
+    # On Routecast's large graph, optimising takes as long as all the rest. Folding the constants is enough.
+    options: dict[str, Any] = {"optimize": False} if isinstance(net, Routecast) else {}
     for library in ("torch.onnx", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
@@ -49,12 +52,13 @@ def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = 
             output_names=portable.outputs,
             dynamic_shapes={name: {0: sizes[axis_of(name)]} for name in inputs},
             dynamo=True,
-            optimize=isinstance(net, Lanecast),  # on Routecast's large graph it takes as long as all the rest
             verbose=False,
+            **options,
         )
     assert program is not None
-    optimizer.fold_constants(program.model)
-    optimizer.remove_unused_nodes(program.model)
+    if isinstance(net, Routecast):
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     about = {"lanecast_onnx_version": VERSION, "data_ver": example.data_ver, "step_s": example.spec.step_s}
     program.model.metadata_props.update({key: str(value) for key, value in about.items()})
     for node in program.model.graph.all_nodes():
