@@ -11,13 +11,8 @@ import pytest
 from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
 from utils import flags
 
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in ("data", "own_data", "configs", "batch", "training", "evaluation", "library", "from_simpl")
-    ),
-]
+MANUAL = ["data", "own_data", "configs", "batch", "training", "evaluation", "routecast", "library", "from_simpl"]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
