@@ -15,6 +15,7 @@ from torch import Tensor
 from models.routecast.cloud import Cloud, cloud_of
 from models.routecast.mixture import Mixture
 from models.routecast.routes import from_axes
+from utils.geometry import at_step
 
 _LEAST_POINTS = 12  # for each component
 _POINTS_A_MODE = 16  # on each route
@@ -98,9 +99,9 @@ def _greedy_centres(cloud: Cloud, candidates_a_component: int, modes: int) -> Te
     nearest = _distances(centres[0], xy)  # [targets, 1, points]
     for _ in range(modes - 1):
         gain = weight @ (nearest - distance).relu().mT  # [targets, 1, candidates]
-        best = gain.argmax(2, keepdim=True)
-        centres.append(candidates.gather(1, best.expand(-1, -1, 2)))
-        nearest = torch.minimum(nearest, _distances(centres[-1], xy))
+        best = gain[:, 0].argmax(1)
+        centres.append(at_step(candidates, best)[:, None])
+        nearest = torch.minimum(nearest, at_step(distance, best)[:, None])
     return torch.cat(centres, 1)
 
 
