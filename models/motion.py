@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from data.batch import Paths
 from data.spec import steps_in
@@ -31,15 +32,26 @@ class Motion(NamedTuple):
     identity: Tensor  # the kind; whether it is the ego vehicle; whether it is the focal agent
 
 
+def measured_motion(observed: Paths, needed_by: str) -> tuple[Tensor, Tensor]:
+    """The headings, [scenes, agents, steps], and the velocities, [scenes, agents, steps, 2]."""
+    if observed.heading is None or observed.velocity is None:
+        raise UserError(f"{needed_by} needs measured headings and velocities, and these scenes have none.")
+    return observed.heading, observed.velocity
+
+
+def seen_twice(valid: Tensor) -> Tensor:
+    """Whether an agent is seen at a step and at the one before, so that its move is known: [..., steps]."""
+    return F.pad(valid[..., 1:] & valid[..., :-1], (1, 0))
+
+
 def motion_of(observed: Paths, kind: Tensor, ego: Tensor, use_heading: bool, step_s: float) -> Motion:
     last = last_seen(observed.valid)
     now = at_step(observed.xy, last)
     past = (observed.xy - now[:, :, None]) * observed.valid[..., None]
     if use_heading:
-        if observed.heading is None or observed.velocity is None:
-            raise UserError("net.use_heading needs measured headings and velocities, and these scenes have none.")
-        velocity = at_step(observed.velocity, last)
-        facing = direction(at_step(observed.heading[..., None], last)[..., 0])
+        headings, velocities = measured_motion(observed, needed_by="net.use_heading")
+        velocity = at_step(velocities, last)
+        facing = direction(at_step(headings[..., None], last)[..., 0])
     else:
         recent_steps = steps_in(_RECENT_S, step_s, at_least=2)
         recent = torch.arange(past.shape[2], device=now.device) > last[..., None] - recent_steps

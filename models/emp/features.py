@@ -11,8 +11,8 @@ from data.road_map import ABSENT, Element, Part
 from data.vocabulary import Kind
 from models.city_frame import rounded, rounded_tracks
 from models.map_lines import joined, lines_of, whole_map_of
+from models.motion import measured_motion, seen_twice
 from models.rows import rows_by_group, rows_or_zeros
-from utils.errors import UserError
 from utils.geometry import at_step, direction, frame_of, is_within, length, unit
 from utils.masks import last_seen
 
@@ -56,9 +56,8 @@ class Views(NamedTuple):
 
 
 def build_views(data: Batch, index: Tensor, focal: Tensor) -> Views:
-    valid, heading, velocity = data.observed.valid, data.observed.heading, data.observed.velocity
-    if heading is None or velocity is None:
-        raise UserError("EMP needs measured headings and velocities, and these scenes have none.")
+    valid = data.observed.valid
+    heading, velocity = measured_motion(data.observed, needed_by="EMP")
     xy = rounded_tracks(data)
     last = last_seen(valid)  # [scenes, agents]; for all but a rare target, it is now
     now_xy, facing = at_step(xy, last), direction(at_step(heading[..., None], last)[..., 0])
@@ -88,10 +87,10 @@ def build_views(data: Batch, index: Tensor, focal: Tensor) -> Views:
 
 def _steps(xy: Tensor, speed: Tensor, seen: Tensor, frame: Tensor) -> Tensor:
     """xy: [agents, steps, 2]; speed, seen: [agents, steps]; frame: [agents, 2, 2]."""
-    both_seen = seen[:, 1:] & seen[:, :-1]
-    change = torch.cat([xy.diff(dim=1) @ frame, speed.diff(dim=1)[..., None]], 2) * both_seen[..., None]
+    change = torch.cat([xy.diff(dim=1) @ frame, speed.diff(dim=1)[..., None]], 2)
+    change = F.pad(change, (0, 0, 1, 0)) * seen_twice(seen)[..., None]
     number = torch.arange(seen.shape[1], device=seen.device).expand_as(seen)
-    return torch.cat([F.pad(change, (0, 0, 1, 0)), seen[..., None], number[..., None]], 2)
+    return torch.cat([change, seen[..., None], number[..., None]], 2)
 
 
 def _lanes(data: Batch, scene: Tensor, anchor: Tensor, frame: Tensor) -> tuple[Lanes, Tensor]:

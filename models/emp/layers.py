@@ -88,22 +88,23 @@ class LaneEncoder(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         """[lanes, points, channels] -> [lanes, width]."""
+        # The second network's first layer reads [the lane's maximum, the point], and is linear. So its first half
+        # runs once a lane, and its second half is multiplied into the layer before it.
+        first_out, second_in = _linear_of(self.first_conv[3]), _linear_of(self.second_conv[0])
+        lane_half, point_half = second_in.weight.chunk(2, 1)
+        of_lane = _Linear(lane_half, second_in.bias + point_half @ first_out.bias)
+        of_hidden = point_half @ first_out.weight
         if self.training or not points.is_cpu:  # in training, batch norm needs them all at once
-            return self._encode(points)
-        return torch.cat([self._encode(part) for part in points.split(_CPU_LANES_AT_ONCE)])
+            return self._encode(points, of_lane, of_hidden)
+        return torch.cat([self._encode(part, of_lane, of_hidden) for part in points.split(_CPU_LANES_AT_ONCE)])
 
-    def _encode(self, points: Tensor) -> Tensor:
+    def _encode(self, points: Tensor, of_lane: "_Linear", of_hidden: Tensor) -> Tensor:
         by_lane = points.shape[:2]
         first_in, first_out = _linear_of(self.first_conv[0]), _linear_of(self.first_conv[3])
-        second_in, second_out = _linear_of(self.second_conv[0]), _linear_of(self.second_conv[3])
+        second_out = _linear_of(self.second_conv[3])
         hidden = self.first_conv[1](F.linear(points.flatten(0, 1), *first_in)).relu_()  # [lanes × points, width]
         whole_lane = F.linear(hidden, *first_out).unflatten(0, by_lane).amax(1)
-
-        # `second_in` reads [the maximum, the point], and is linear. So its first half runs once a lane, and its
-        # second half is multiplied into the layer before it.
-        of_lane, of_point = second_in.weight.chunk(2, 1)
-        once_a_lane = F.linear(whole_lane, of_lane, second_in.bias + of_point @ first_out.bias)
-        mixed = F.linear(hidden, of_point @ first_out.weight).unflatten(0, by_lane) + once_a_lane[:, None]
+        mixed = F.linear(hidden, of_hidden).unflatten(0, by_lane) + F.linear(whole_lane, *of_lane)[:, None]
         hidden = self.second_conv[1](mixed.flatten(0, 1)).relu_()
         return F.linear(hidden, *second_out).unflatten(0, by_lane).amax(1)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from data.batch import Batch, first_rows, is_target
 from data.map_batch import MapBatch
@@ -16,6 +15,7 @@ from data.vocabulary import Flag
 from models.city_frame import rounded_tracks
 from models.edges import Edges, group_edges
 from models.map_lines import whole_map_of
+from models.motion import seen_twice
 from models.rows import rows_of, rows_where
 from utils.errors import UserError
 from utils.geometry import at_step, frame_of, is_within, length, unit
@@ -28,7 +28,6 @@ _LEAST_MOVE_M = 1e-6  # below the rounding of any city's coordinates
 
 class Agents(NamedTuple):
     scene: Tensor  # [agents]
-    track: Tensor  # [agents]: its number in its scene
     xy: Tensor  # [agents, 2]: where it was last seen
     frame: Tensor  # [agents, 2, 2]; its first column is the heading
 
@@ -51,12 +50,12 @@ class Graph(NamedTuple):
 
 def build_graph(data: Batch, radius_m: float) -> Graph:
     xy, valid = data.observed.xy, data.observed.valid  # [scenes, tracks, steps, ...]
-    has_move = F.pad(valid[:, :, 1:] & valid[:, :, :-1], (1, 0))
+    has_move = seen_twice(valid)
     move = xy.diff(dim=2, prepend=xy[:, :, :1]) * has_move[..., None]
     is_agent = valid[:, :, -1] | is_target(data)
     scene, track = is_agent.nonzero().unbind(1)
     last_xy = at_step(xy[scene, track], last_seen(valid[scene, track]))
-    agents = Agents(scene, track, last_xy, frame_of(headings(data)[scene, track]))
+    agents = Agents(scene, last_xy, frame_of(headings(data)[scene, track]))
 
     is_seen = valid[scene, track]  # [agents, steps]
     agent, step = is_seen.nonzero().unbind(1)

@@ -12,11 +12,11 @@ from data.spec import AV2
 from data.vocabulary import Kind
 from models.city_frame import rounded_tracks
 from models.edges import Edges
+from models.motion import measured_motion
 from models.qcnet.needs import Needs, Stage, walk_back
 from models.qcnet.polygons import Polygons, build_polygons
 from models.qcnet.poses import Poses, connect, polar, within
 from models.qcnet.settings import QcnetSettings
-from utils.errors import UserError
 from utils.geometry import is_within
 from utils.masks import last_seen
 from utils.padding import numbered
@@ -50,9 +50,8 @@ class Graph(NamedTuple):
 
 
 def build_graph(data: Batch, settings: QcnetSettings) -> Graph:
-    valid, heading, velocity = data.observed.valid, data.observed.heading, data.observed.velocity
-    if heading is None or velocity is None:
-        raise UserError("QCNet needs measured headings and velocities, and these scenes have none.")
+    valid = data.observed.valid
+    heading, velocity = measured_motion(data.observed, needed_by="QCNet")
     device = valid.device
     polygons = build_polygons(data, settings.pl2pl_radius)
     xy = rounded_tracks(data)  # [scenes, agents, steps, 2]

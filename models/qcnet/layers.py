@@ -16,11 +16,11 @@ class AttentionLayer(nn.Module):
     """Receivers attend to their senders and edges. A gate mixes what they hear with what they had."""
 
     def __init__(self, settings: QcnetSettings, among_peers: bool = False, reads_edges: bool = True) -> None:
-        """`among_peers`: the senders and the receivers are of one kind, and share a norm."""
+        """`among_peers`: the receivers are the first of the senders, and share their norm."""
         super().__init__()
         width, inner = settings.hidden_dim, settings.num_heads * settings.head_dim
         self.heads, self.dropout = settings.num_heads, settings.dropout
-        self.reads_edges, self.recompute = reads_edges, settings.recompute
+        self.among_peers, self.reads_edges, self.recompute = among_peers, reads_edges, settings.recompute
         self.to_q = nn.Linear(width, inner)
         self.to_k = nn.Linear(width, inner, bias=False)
         self.to_v = nn.Linear(width, inner)
@@ -46,10 +46,11 @@ class AttentionLayer(nn.Module):
         return run_part(self.recompute, self._update, x, senders, edges, queries)
 
     def _update(self, x: Tensor, senders: Tensor, edges: Edges, queries: int) -> Tensor:
-        own = self.attn_prenorm_x_dst(x)
+        senders = self.attn_prenorm_x_src(senders)
+        own = senders[: len(x)] if self.among_peers else self.attn_prenorm_x_dst(x)
         query = self.to_q(own).unflatten(1, (self.heads, -1)).unflatten(0, (len(x) // queries, queries))
         dropout = self.dropout if self.training else 0.0
-        heard = attend_along(edges, query, self.attn_prenorm_x_src(senders), self._maps(), dropout).flatten(0, 1)
+        heard = attend_along(edges, query, senders, self._maps(), dropout).flatten(0, 1)
         return self.mix(x, own, heard)
 
     def mix(self, x: Tensor, own: Tensor, heard: Tensor) -> Tensor:

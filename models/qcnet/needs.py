@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.motion import seen_twice
+
 
 class Stage(NamedTuple):
     """How many tokens one layer of the encoder updates. They are always the first ones."""
@@ -29,7 +31,7 @@ class Needs(NamedTuple):
 
 def walk_back(is_read: Tensor, valid: Tensor, is_near: Tensor, time_span: int, layers: int) -> Needs:
     """is_read, valid: [scenes, agents, steps]; is_near: [scenes, receiver, sender, steps]."""
-    has_token = F.pad(valid[:, :, 1:] & valid[:, :, :-1], (1, 0))
+    has_token = seen_twice(valid)
     needed = [is_read & has_token]
     for _ in range(layers):
         neighbours = (is_near & needed[-1][:, :, None]).any(1)

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.layers import mlp
-from models.routecast.lane_graph import look_up
 from models.routecast.layers import ABSENT_LOGIT
 from models.routecast.partners import Partners
 from models.routecast.settings import JointSettings
 from models.routecast.worlds import Outlook
+from models.rows import rows_of
 from utils.geometry import length
 
 _PAIR_CHANNELS = 6
@@ -39,7 +39,7 @@ class Company(nn.Module):
     def forward(self, codes: Tensor, share: Tensor, outlook: Outlook, partners: Partners) -> Together:
         """codes: [targets, worlds, 4]; share: [targets], each one's part of its scene's spread."""
         logit = torch.where(partners.is_real, self._logit(outlook, partners), ABSENT_LOGIT)  # [targets, partners]
-        company_share = share + (logit.sigmoid() * look_up(share, partners.row)).sum(1)
+        company_share = share + (logit.sigmoid() * rows_of(share, partners.row)).sum(1)
 
         # Each target follows itself, at a logit of 0, or an earlier partner.
         is_earlier = partners.row < torch.arange(share.shape[0], device=share.device)[:, None]
@@ -60,7 +60,7 @@ class Company(nn.Module):
         features = [
             *apart.unbind(-1),
             *offset.abs().log1p().unbind(-1),
-            (look_up(outlook.spread_m, partners.row) / spread_m).log().abs(),
+            (rows_of(outlook.spread_m, partners.row) / spread_m).log().abs(),
             (length(travel)[:, None] / spread_m).log1p().expand_as(parting),
         ]
         correction = self.correction(torch.stack(features, -1))[..., 0]

@@ -50,11 +50,6 @@ def build_graph(lanes: Lanes) -> LaneGraph:
     )
 
 
-def look_up(table: Tensor, rows: Tensor) -> Tensor:
-    """`table[rows]`, by the quicker `index_select`."""
-    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
-
-
 def _as_rows(values: Tensor) -> Tensor:
     """[scenes, items, ...] -> [1 + scenes x items, ...], after a row of zeros."""
     return torch.cat([values.new_zeros(1, *values.shape[2:]), values.flatten(0, 1)])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.routecast.lane_graph import look_up
 from models.routecast.network import Inputs
+from models.rows import rows_of
 from models.select import cheapest
 from utils.geometry import length
 
@@ -26,7 +26,7 @@ class Partners(NamedTuple):
 
     def turned(self, vectors: Tensor) -> Tensor:
         """From each target's own, [targets, worlds, n, 2], to its partners', [targets, partners, worlds, n, 2]."""
-        theirs = look_up(vectors, self.row)
+        theirs = rows_of(vectors, self.row)
         return (theirs.flatten(2, 3) @ self.turn).view_as(theirs)
 
     def placed(self, points: Tensor) -> Tensor:
@@ -41,12 +41,12 @@ def choose_partners(path: Tensor, inputs: Inputs, count: int) -> Partners:
     in_scene = path @ frames.frame.mT + frames.anchor[:, None]
     in_scene = torch.cat([frames.anchor[:, None], in_scene], 1)
     others = rows[scene]  # [targets, agents]
-    closest_m = length(look_up(in_scene, others.clamp_min(0)) - in_scene[:, None]).amin(2)
+    closest_m = length(rows_of(in_scene, others.clamp_min(0)) - in_scene[:, None]).amin(2)
     is_other = (others >= 0) & (torch.arange(rows.shape[1], device=rows.device) != agent[:, None])
     chosen = cheapest(closest_m, is_other, count)
     row = others.gather(1, chosen.item).clamp_min(0)
-    turn = look_up(frames.frame, row).mT @ frames.frame[:, None]
-    offset = (look_up(frames.anchor, row) - frames.anchor[:, None]) @ frames.frame
+    turn = rows_of(frames.frame, row).mT @ frames.frame[:, None]
+    offset = (rows_of(frames.anchor, row) - frames.anchor[:, None]) @ frames.frame
     return Partners(row, chosen.real, turn, offset)
 
 

@@ -6,10 +6,11 @@ from torch.nn import functional as F
 
 from data.vocabulary import Flag
 from models.motion import Motion, travel_heading
-from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row, look_up
+from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
 from models.routecast.route_search import Travellers, beam_width, find_routes, points_along
 from models.routecast.routes import POINTS, POINTS_AHEAD, Routes, distances_along, smoothed
 from models.routecast.settings import RoutecastSettings
+from models.rows import rows_of
 from models.select import LanesAround
 
 _ROUTE_MARGIN = 1.25  # a route is so much longer than the reach
@@ -58,6 +59,6 @@ def build_routes(
         local = ((points.flatten(1, 2) - targets.now[:, None]) @ to_view).view_as(points)
         xy = torch.cat([xy, torch.where(chains.is_real[..., None, None], local, xy)], 1)
         pieces = F.pad(pieces * chains.is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
-        flags, on_lane = look_up(graph.flags, pieces), pieces != NO_PIECE
+        flags, on_lane = rows_of(graph.flags, pieces), pieces != NO_PIECE
         is_real = torch.cat([is_real, chains.is_real], 1)
     return Routes(*smoothed(xy), spacing_m / settings.unit_m, flags, on_lane, is_real)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from data.vocabulary import PIECE_POINTS
-from models.routecast.lane_graph import NO_PIECE, LaneGraph, look_up
+from models.routecast.lane_graph import NO_PIECE, LaneGraph
+from models.rows import rows_of
 from utils.geometry import at_step, length, unit
 
 _SEGMENTS = PIECE_POINTS - 1
@@ -74,7 +75,7 @@ def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> tuple[Ten
     The results are [targets, routes, points, 2] and [targets, routes, points]. Past either end of its chain a route
     goes straight on, and its piece is NO_PIECE.
     """
-    lengths_m = look_up(graph.length_m, chains.pieces)  # [targets, routes, chain]
+    lengths_m = rows_of(graph.length_m, chains.pieces)  # [targets, routes, chain]
     ends_m = lengths_m.cumsum(2)
     wanted_m = chains.start_m[..., None] + ahead_m[:, None]  # [targets, routes, points], from the chain's beginning
 
@@ -92,7 +93,7 @@ def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> tuple[Ten
     segment = place.floor().clamp(0, _SEGMENTS - 1)
     point = piece * PIECE_POINTS + segment.long()
     every_point = graph.xy.flatten(0, 1)
-    before, after = look_up(every_point, point), look_up(every_point, point + 1)
+    before, after = rows_of(every_point, point), rows_of(every_point, point + 1)
     xy = before + (after - before) * (place - segment)[..., None]
     on_the_map = (wanted_m >= 0) & (wanted_m <= ends_m[..., -1:])
     return xy, torch.where(on_the_map, piece, NO_PIECE)
@@ -100,12 +101,12 @@ def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> tuple[Ten
 
 def _start(graph: LaneGraph, nearby: Tensor, targets: Travellers) -> Chains:
     """A chain of one piece for each nearby piece. It is possible if the piece is beside the target and runs its way."""
-    points = look_up(graph.xy, nearby) - targets.now[:, None, None]  # [targets, nearby, 11, 2]
+    points = rows_of(graph.xy, nearby) - targets.now[:, None, None]  # [targets, nearby, 11, 2]
     segment = length(points[:, :, :-1] + points[:, :, 1:]).argmin(2)  # the one whose middle is nearest
     before, after = at_step(points, segment), at_step(points, segment + 1)
     course = unit(after - before)
     into_segment_m = -(before * course).sum(-1)
-    piece_m = look_up(graph.length_m, nearby)
+    piece_m = rows_of(graph.length_m, nearby)
     start_m = piece_m * segment / _SEGMENTS + into_segment_m
 
     distance_m = length(before + course * into_segment_m[..., None])
@@ -119,23 +120,23 @@ def _start(graph: LaneGraph, nearby: Tensor, targets: Travellers) -> Chains:
 
 def _hop_back(graph: LaneGraph, chains: Chains, targets: Travellers) -> Chains:
     """Put the predecessor in front that best fits the way that the target came."""
-    options = look_up(graph.predecessors, chains.pieces[..., 0])  # [targets, routes, options]
-    chord = look_up(graph.xy[:, -1] - graph.xy[:, 0], options)
+    options = rows_of(graph.predecessors, chains.pieces[..., 0])  # [targets, routes, options]
+    chord = rows_of(graph.xy[:, -1] - graph.xy[:, 0], options)
     alignment = (unit(chord) * targets.course_so_far[:, None, None]).sum(-1)
     piece = options.gather(2, _best_option(alignment, options))
-    start_m = chains.start_m + look_up(graph.length_m, piece[..., 0])
+    start_m = chains.start_m + rows_of(graph.length_m, piece[..., 0])
     return Chains(torch.cat([piece, chains.pieces], 2), start_m, chains.cost)
 
 
 def _hop_forward(graph: LaneGraph, chains: Chains, reach_m: Tensor, hop: int) -> Chains:
     """Every route takes the straightest way on. At a fork within the target's reach, the other ways become routes."""
     tip = chains.pieces[..., -1]
-    options = look_up(graph.successors, tip)  # [targets, routes, options]
-    alignment = (look_up(graph.end_course, options) * look_up(graph.end_course, tip)[:, :, None]).sum(-1)
+    options = rows_of(graph.successors, tip)  # [targets, routes, options]
+    alignment = (rows_of(graph.end_course, options) * rows_of(graph.end_course, tip)[:, :, None]).sum(-1)
     number = torch.arange(options.shape[2], device=tip.device)
     is_straightest = number == _best_option(alignment, options)
 
-    covered_m = look_up(graph.length_m, chains.pieces).sum(2) - chains.start_m
+    covered_m = rows_of(graph.length_m, chains.pieces).sum(2) - chains.start_m
     is_branch = (options != NO_PIECE) & (covered_m < reach_m[:, None])[..., None]
     branch_cost = _BRANCH_COST * (1 + (number + 1) * (hop + 2) ** 0.5 / 50)  # no two forks or ways cost the same
     added = torch.where(is_straightest, 0.0, torch.where(is_branch, branch_cost, _IMPOSSIBLE))

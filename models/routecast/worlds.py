@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from models.layers import mlp
-from models.routecast.lane_graph import look_up
 from models.routecast.layers import for_both_axes
 from models.routecast.mixture import Mixture
 from models.routecast.partners import Partners
 from models.routecast.settings import JointSettings
+from models.rows import rows_of
 from utils.geometry import bernstein, length, sunflower
 
 _CODE_RADIUS = 1.5
@@ -55,7 +55,7 @@ def world_codes(agent: Tensor, worlds: int) -> Tensor:
     points = _CODE_RADIUS * sunflower(worlds, agent.device)
     mixed = (7919 * world + 104729 * (agent[:, None] + 1)) % 1000003  # a hash, by three primes
     order = ((mixed * mixed % 1000003) * worlds + world).argsort(1)
-    return torch.cat([look_up(points, order), points.expand(agent.shape[0], -1, -1)], 2)
+    return torch.cat([rows_of(points, order), points.expand(agent.shape[0], -1, -1)], 2)
 
 
 class WorldEmbedding(nn.Module):
@@ -121,7 +121,7 @@ class Reaction(nn.Module):
         normed = self.norm(tokens)
         with torch.autocast(tokens.device.type, enabled=False):
             meeting = self._meeting(waypoints, outlook, partners)  # [targets, partners, worlds, channels]
-        messages = self.meeting(meeting) + look_up(self.theirs(normed), partners.row) + self.own(normed)[:, None]
+        messages = self.meeting(meeting) + rows_of(self.theirs(normed), partners.row) + self.own(normed)[:, None]
         heard = (messages.relu() * partners.is_real[:, :, None, None]).sum(1) / partners.row.shape[1] ** 0.5
         return tokens + self.update(torch.cat([normed, heard], 2))
 

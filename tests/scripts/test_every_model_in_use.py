@@ -117,6 +117,13 @@ def test_each_precision_trains(few, no_figures, tmp_path, monkeypatch, model, de
     assert any(state["exp_avg"].any() for state in checkpoint["opt_state"]["state"].values() if "exp_avg" in state)
 
 
+@pytest.mark.parametrize("model", ["simpl", "lanecast"])
+def test_fp16_finds_its_loss_scale_from_the_default(features, no_figures, tmp_path, model):
+    checkpoint = run(model, {model: features / "av1"}, tmp_path, "--precision", "fp16")
+    assert np.isfinite(checkpoint["history"][0]["loss"])
+    assert any(state["exp_avg"].any() for state in checkpoint["opt_state"]["state"].values() if "exp_avg" in state)
+
+
 @every_model
 def test_validation_draws_figures(finished, model):
     assert len(EventAccumulator(str(finished / model)).Reload().Tags()["images"]) == 2
