@@ -15,7 +15,8 @@ from models.select import LanesAround
 
 _ROUTE_MARGIN = 1.25  # a route is so much longer than the reach
 _SPARE_STARTS = 4  # nearby pieces that are tried, beyond the width of the beam
-_PAIRS_A_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
+_GPU_PAIRS_A_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
+_CPU_PAIRS_A_BLOCK = 2**21  # larger tensors would each be given fresh pages by the system, which is slow
 
 
 def headings_and_nearby_pieces(
@@ -35,9 +36,10 @@ def headings_and_nearby_pieces(
         nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
         return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
 
-    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= _PAIRS_A_BLOCK:
+    most_pairs = _CPU_PAIRS_A_BLOCK if scene.device.type == "cpu" else _GPU_PAIRS_A_BLOCK
+    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= most_pairs:
         return search(scene, motion)
-    blocks = torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_A_BLOCK // lanes.xy.shape[1]))
+    blocks = torch.arange(len(scene), device=scene.device).split(max(1, most_pairs // lanes.xy.shape[1]))
     found = [search(scene[rows], Motion(*(values[rows] for values in motion))) for rows in blocks]
     return torch.cat([heading for heading, _ in found]), torch.cat([nearby for _, nearby in found])
 

@@ -93,5 +93,5 @@ def test_lanes_without_links_give_the_forecast_of_those_with_them(features, data
 def test_searching_the_lanes_in_blocks_changes_nothing(features, monkeypatch):
     predictor, scene = predictor_for("routecast", "av1"), Store(features / "av1" / "val")[0]
     at_once = predictor(scene)
-    monkeypatch.setattr(route_building, "_PAIRS_A_BLOCK", 2 * len(scene.lanes.xy))
+    monkeypatch.setattr(route_building, "_CPU_PAIRS_A_BLOCK", 2 * len(scene.lanes.xy))
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
