@@ -18,6 +18,7 @@ from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
 from loader import Loader
 from loader.batches import Batches, seed_everything, share_cores, spec_of
 from loader.construct import without_storage
+from loader.network import is_trainable
 from loader.sampler import Sampler
 from training.monitor import Monitor
 from training.run import Run
@@ -26,6 +27,9 @@ from training.validate import SceneScores, sample_figures, validate, validated_a
 from utils.devices import describe_device
 from utils.distributed import StopRequest, World, join
 from utils.errors import UserError, nearest, run_script
+from utils.opt_settings import OptSettings
+from utils.param_groups import group_parameters
+from utils.scheduler_replay import RunPlan
 
 SKIPS_IN_A_ROW = {"fp32": 10, "bf16": 10, "fp16": 30}  # fp16 skips steps while it finds its loss scale
 SHOWN = ("loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k")
@@ -51,11 +55,13 @@ class Trainer:
 
         seed_everything(args.seed)
         model = loader.get_model()
-        if not any(parameter.requires_grad for parameter in model.parameters()):
+        if not is_trainable(model):
             raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
         self.evaluator = loader.get_evaluator()
         self.higher_is_better = self.plan_ranking()
-        self.step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), world, args.precision, args.seed)
+        plan = RunPlan(self.epochs, self.sampler.total_steps(run.progress, self.epochs), self.higher_is_better)
+        optimizer = loader.get_optimizer(model, plan)
+        self.step = Step(model, loader.get_loss_fn(), optimizer, world, args.precision, args.seed)
         self.step.load_state_dict(run.saved)
         if args.compile:
             self.step.net.compile(dynamic=True)
@@ -114,6 +120,7 @@ class Trainer:
             if signal := stop.anywhere():
                 return signal
             self.check_rank_metric(list(metrics))
+            self.step.optimizer.scores.append(metrics[args.rank_metric])
             run.logger.scalars("val", metrics, run.progress.step)
             shown = [name for name in metrics if name in (*SHOWN, args.rank_metric)]
             summary += "; val " + ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
@@ -176,16 +183,22 @@ def dry_run(args: Namespace) -> None:
     loader.check_config()  # which also imports the network, while the constructors are real
     try:
         with without_storage():
-            loader.build_network(torch.device("meta"))
+            model = loader.build_network(torch.device("meta"))
     except (RuntimeError, NotImplementedError, TypeError) as error:
         print(f"note: the network needs real values to be built ({error}), so it is built on the CPU")
-        loader.build_network(torch.device("cpu"))
-    if args.model_path:
+        model = loader.build_network(torch.device("cpu"))
+    loader.apply_freeze(model)
+    group_parameters(model, OptSettings.read(loader.config["opt"]))  # which checks the patterns
+    for key in loader.config.opt_class_keys():
+        loader.config.opt_class(key)
+    if args.model_path and not args.partial_weights:
         print(f"{args.model_path} fits the network")
 
 
 def main(argv: list[str] | None = None) -> int:
     args = train_flags().parse_args(argv)
+    if args.partial_weights and not (args.model_path or args.resume):
+        raise UserError("--partial_weights needs the checkpoint to start from. Name it with --model_path.")
     if args.dry_run:
         dry_run(args)
         return 0

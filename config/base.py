@@ -8,7 +8,7 @@ from data.shared_keys import shared_keys
 from data.spec import AV1, AV2, ETH_UCY
 from evaluation.evaluator import EvalSettings
 from utils.moved import moved_names
-from utils.optimizer import OptSettings
+from utils.opt_settings import OptSettings
 
 __getattr__ = moved_names(__name__)
 Section = dict[str, Any]

@@ -16,7 +16,8 @@ from loader.roles import ROLES
 from utils.checkpoint import Checkpoint, plain
 from utils.errors import UserError, nearest, some
 from utils.moved import PREFIX, current_name
-from utils.optimizer import OptSettings
+from utils.opt_classes import OPT_CLASS_KEYS, find_opt_class, is_pytorchs
+from utils.opt_settings import OptSettings, names_a_class
 from utils.resolve import ROOT, find_module, load_file, resolve_class
 from utils.settings import Settings, Size
 from utils.stored_names import resolve_stored
@@ -50,7 +51,7 @@ class Config:
     sections: dict[str, dict[str, Any]]
     recipe: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's config, where its classes are looked for first
-    stored_classes: frozenset[str] = frozenset()  # the sections whose class only a checkpoint has named
+    stored_classes: frozenset[str] = frozenset()  # the sections, or "opt.key"s, whose class only a checkpoint named
 
     @staticmethod
     def load(source: str | Path) -> "Config":
@@ -93,7 +94,8 @@ class Config:
         lacking += [f"{section}.{key}" for section, key in CLASS_KEYS.items() if key not in sections.get(section, {})]
         if lacking:
             raise UserError(f"the config in {name} lacks {some(lacking)}. Name a whole one with --adv_cfg_path.")
-        return Config(sections, checkpoint.get("recipe", {}), checkpoint.get("config_folder"), frozenset(CLASS_KEYS))
+        stored_classes = frozenset([*CLASS_KEYS, *(f"opt.{key}" for key in OPT_CLASS_KEYS)])
+        return Config(sections, checkpoint.get("recipe", {}), checkpoint.get("config_folder"), stored_classes)
 
     def stored(self) -> dict[str, Any]:
         return plain({"config": self.sections, "recipe": self.recipe, "config_folder": self.folder})
@@ -102,9 +104,19 @@ class Config:
         return deepcopy(self.sections[section])
 
     def class_names(self) -> list[Any]:
-        """Every "module:Class" in it."""
+        """Every "module:Class" in it, but for PyTorch's own optimisers and schedulers."""
+        of_parts = [self.sections[section][key] for section, key in CLASS_KEYS.items()]
+        of_opt = [self.sections["opt"][key] for key in self.opt_class_keys()]
         extra_metrics = EvalSettings.read(self.sections["eval"]).extra_metrics
-        return [*(self.sections[section][key] for section, key in CLASS_KEYS.items()), *extra_metrics]
+        return [*of_parts, *(name for name in of_opt if not is_pytorchs(name)), *extra_metrics]
+
+    def opt_class_keys(self) -> list[str]:
+        """Which of `opt.opt` and `opt.scheduler` name a class."""
+        return [key for key in OPT_CLASS_KEYS if names_a_class(self.sections["opt"].get(key))]
+
+    def opt_class(self, key: str) -> type:
+        resolve = resolve_stored if f"opt.{key}" in self.stored_classes else resolve_class
+        return find_opt_class(key, self.sections["opt"][key], lambda reference: resolve(reference, self.folder))
 
     def named_class(self, section: str, check_role: bool = False) -> type:
         """A class that only a checkpoint has named always has its role checked."""
@@ -151,8 +163,8 @@ class Config:
             value = _parse(name, text, values[key])
             for changed in sections if key.startswith("g_") else [section]:
                 sections[changed][key] = value
-            if key == CLASS_KEYS.get(section):
-                config = replace(config, stored_classes=config.stored_classes - {section})
+            named_anew = section if key == CLASS_KEYS.get(section) else name
+            config = replace(config, stored_classes=config.stored_classes - {named_anew})
         return config
 
     def differences(self, saved: "Config") -> list[str]:

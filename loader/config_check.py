@@ -13,7 +13,7 @@ from data.shared_keys import SharedKeys
 from loader.config import CLASS_KEYS, Config, Recipe
 from utils.checkpoint import plain
 from utils.errors import UserError, nearest
-from utils.optimizer import OptSettings
+from utils.opt_settings import OptSettings
 from utils.settings import Settings
 
 _SHARED_KEYS = [field.name for field in fields(SharedKeys)]

@@ -16,7 +16,8 @@ from evaluation.from_batch import Rows, split_scenes
 from evaluation.from_files import MAIN, Item
 from evaluation.split import Split
 from loader.batches import Batches
-from loader.loader import Loader, count_parameters
+from loader.loader import Loader
+from loader.network import count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
 from loader.pipeline import Pipeline, require_finite
 from utils.distributed import World

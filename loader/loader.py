@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from data.dataset import SceneDataset
 from data.scene_list import SceneList
@@ -20,23 +19,25 @@ from data.store import Store
 from evaluation.evaluator import TrajPredictionEvaluator
 from loader.config import SECTIONS, Config
 from loader.config_check import check_recipe, check_sections
+from loader.fine_tuning import describe_fit, freeze, partial_fit
+from loader.network import distribute, is_trainable, parameter_table, unwrap
 from loader.published import config_for, warn_of_differences
 from models.base import Forecaster
-from utils.checkpoint import Checkpoint, check_weights, load_checkpoint
+from utils.checkpoint import Checkpoint, check_weights, fit_of, load_checkpoint
 from utils.errors import UserError, nearest
 from utils.flags import RECIPE_DEFAULTS, SPLITS
 from utils.memory import naming_sizes
+from utils.moved import moved_names
 from utils.optimizer import Optimizer
+from utils.scheduler_replay import RunPlan
 from utils.stored_names import require_shipped
 from utils.sync_norm import synchronise_batch_norm
 
-# DDP's option to copy rank 0's buffers at each step, by the name that it has in this version of PyTorch.
-_DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters
-_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+__getattr__ = moved_names(__name__)
 
 
 class Loader:
-    """`args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; `set` and `train_epoches` are optional.
+    """`args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; other flags of train.py are optional.
 
     Without an `adv_cfg_path`, the config is that of the checkpoint given to `set_resume`, or the one that it is
     recognised as. With `args.shipped_only`, a checkpoint or a store may name none but Lanecast's own classes.
@@ -55,6 +56,9 @@ class Loader:
         self.is_ddp, self.world_size, self.local_rank, self.verbose = is_ddp, world_size, local_rank, verbose
         self.checkpoint: Checkpoint | None = None
         self.checkpoint_path: str | Path | None = None
+        self.partial_weights: bool = getattr(args, "partial_weights", False)
+        self.freeze: list[str] = list(getattr(args, "freeze", None) or ())
+        self.weight_notes: list[str] = []  # what `get_model` left out of the checkpoint, and what it froze
 
     @cached_property
     def config(self) -> Config:
@@ -62,7 +66,7 @@ class Loader:
         if not self.args.adv_cfg_path:
             return self._checkpoints_config().overridden(changes)
         config = Config.load(self.args.adv_cfg_path).overridden(changes)
-        if self.checkpoint is not None:
+        if self.checkpoint is not None and not self.partial_weights:
             warn_of_differences(self.checkpoint, self.checkpoint_path, config)
         return config
 
@@ -222,13 +226,20 @@ class Loader:
         with naming_sizes(self.config["net"]):
             model = build(self.config["net"], device)
         self.print(parameter_table(model))
-        if self.checkpoint is not None:
+        if self.checkpoint is not None and self.partial_weights:
+            fit = partial_fit(model, self.checkpoint["state_dict"], self.checkpoint_path)
+            self._note_weights(describe_fit(fit, self.checkpoint_path))
+        elif self.checkpoint is not None:
             check_weights(model, self.checkpoint["state_dict"], self.checkpoint_path)
         return model
 
+    def _note_weights(self, note: str) -> None:
+        self.weight_notes.append(note)
+        self.print(note)
+
     def _adopt_keys_shown(self, build: type) -> None:
         """A network may know some of its keys from the shapes of a checkpoint's weights. `--set` has the last word."""
-        if self.checkpoint is None or not hasattr(build, "keys_shown_by"):
+        if self.checkpoint is None or self.partial_weights or not hasattr(build, "keys_shown_by"):
             return
         cfg = self.config.sections["net"]
         given = {setting.partition("=")[0] for setting in getattr(self.args, "set", None) or ()}
@@ -240,17 +251,22 @@ class Loader:
     def get_model(self) -> Any:
         model = self.build_network(self.device)
         if self.checkpoint is not None:
-            model.load_state_dict(self.checkpoint["state_dict"])
+            self._load_weights(model, self.checkpoint["state_dict"])
         model.to(self.device)
-        if not self.is_ddp or not any(parameter.requires_grad for parameter in model.parameters()):
-            return model
-        tidy = getattr(model, "uses_every_parameter", False)
-        options: dict[str, Any] = {
-            "device_ids": [self.device] if self.device.type == "cuda" else None,
-            "find_unused_parameters": not tidy,
-            _SYNC_BUFFERS: not tidy,
-        }
-        return DistributedDataParallel(synchronise_batch_norm(model, self.device), **options)
+        is_shared = self.is_ddp and is_trainable(model)
+        if is_shared:
+            model = synchronise_batch_norm(model, self.device)
+        self.apply_freeze(model)  # after its batch norms are replaced, and before DDP notes what it trains
+        return distribute(model, self.device) if is_shared else model
+
+    def _load_weights(self, model: nn.Module, weights: dict[str, Any]) -> None:
+        if self.partial_weights:
+            weights = model.state_dict() | {key: weights[key] for key in fit_of(model, weights).fitting}
+        model.load_state_dict(weights)
+
+    def apply_freeze(self, model: nn.Module) -> None:
+        if self.freeze:
+            self._note_weights(freeze(model, self.freeze))
 
     def get_loss_fn(self) -> Any:
         loss_fn = self.config.named_class("loss")(self.config["loss"], self.device)
@@ -273,27 +289,13 @@ class Loader:
     def _our_eval_cfg(self) -> dict[str, Any]:
         return self.config["eval"] | {"config_folder": self.config.folder}
 
-    def get_optimizer(self, model: nn.Module) -> Optimizer:
+    def get_optimizer(self, model: nn.Module, plan: RunPlan | None = None) -> Optimizer:
         cfg = self.config["opt"]
         cfg["T_max"] = cfg.get("T_max") or self.setting("train_epoches")
-        optimizer = Optimizer(model, cfg, self.world_size)
+        plan = plan or RunPlan(epochs=self.setting("train_epoches"))
+        optimizer = Optimizer(unwrap(model), cfg, self.world_size, plan, self.config.opt_class)
         if self.checkpoint is not None:
             optimizer.set_epoch(int(self.checkpoint.get("epoch", 0)))
             if self.checkpoint.get("opt_state"):
                 optimizer.load_state_dict(self.checkpoint["opt_state"])
         return optimizer
-
-
-def unwrap(model: Any) -> Any:
-    return model.module if isinstance(model, DistributedDataParallel) else model
-
-
-def count_parameters(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
-
-
-def parameter_table(model: nn.Module) -> str:
-    counts = {name: count_parameters(part) for name, part in model.named_children()}
-    counts |= {name: parameter.numel() for name, parameter in model.named_parameters(recurse=False)}
-    rows = [*counts.items(), ("total", count_parameters(model))]
-    return "\n".join([f"{type(model).__name__} parameters", *(f"  {name:<20}{count:>14,}" for name, count in rows)])

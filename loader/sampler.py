@@ -70,6 +70,14 @@ class Sampler:
             steps_left = steps_left[steps_taken:]
         return steps_left
 
+    def total_steps(self, progress: Progress, epochs: int) -> int:
+        """Those that have been taken, and those that are left until the end of the run."""
+        if progress.epoch >= epochs:
+            return progress.step
+        steps_an_epoch = math.ceil(len(self.sizes) / self.scenes_a_step)
+        later_epochs = epochs - progress.epoch - 1
+        return progress.step + len(self.steps(progress)) + later_epochs * steps_an_epoch
+
     def shares(self, progress: Progress, epochs: int) -> Iterator[Share]:
         """This rank's work from here to the end of the run."""
         while progress.epoch < epochs:

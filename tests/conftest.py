@@ -85,6 +85,12 @@ def trained(features, tmp_path_factory):
     return {data_ver: folder / data_ver / "last.tar" for data_ver in ("av1", "av2")}
 
 
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Validation draws none, which is quicker."""
+    monkeypatch.setattr(train, "sample_figures", lambda *_: {})
+
+
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that no worker is left with one of them at the end."""
     items.sort(key=lambda item: [*SLOW_FILES, item.path.stem].index(item.path.stem))

@@ -51,6 +51,21 @@ class Run:
         stretches = tuple((size, steps) for size, steps in self.saved.get("stretches", ()))
         self.progress = Progress(int(self.saved.get("epoch", 0)), self.saved.get("step", 0), stretches)
         self._facts: dict[str, Any] = {}
+        self.started_from: str | None = _whole_path(path)  # the checkpoint whose weights this run began with
+        if self.resumed:
+            self._resume_fine_tuning()
+
+    def _resume_fine_tuning(self) -> None:
+        """A resumed run has all its tensors, and keeps frozen what it froze."""
+        frozen, asked = self.saved.get("freeze", []), self.loader.freeze
+        if asked and set(asked) != set(frozen):
+            raise UserError(
+                f"{self.loader.checkpoint_path} froze {' '.join(frozen) or 'nothing'}, and --freeze is "
+                f"{' '.join(asked)}. Leave --freeze out to go on, or start from its weights: --model_path without "
+                "--resume."
+            )
+        self.loader.freeze, self.loader.partial_weights = frozen, False
+        self.started_from = self.saved.get("started_from")
 
     def _find_start(self) -> tuple[Any, bool, Any, Checkpoint | None]:
         args, restarted = self.args, self.world.recall("run")
@@ -58,32 +73,43 @@ class Run:
         if folder and folder.is_dir():
             self._hold(folder)
         last = folder / "last.tar" if folder and (folder / "last.tar").exists() else None
-        if last and (restarted or (args.resume and not args.model_path)):
+        if last and (restarted or (args.resume and self._is_about(folder))):
             return folder, True, last, load_checkpoint(last)
         checkpoint = load_checkpoint(args.model_path) if args.model_path else None
+        if self.loader.partial_weights and checkpoint is None:
+            raise UserError("there is no run to resume, and --partial_weights has no --model_path to start from.")
         if folder and not restarted and _holds_work(folder):
             if not args.resume:
                 raise UserError(f"{folder} already holds a run. Add --resume to go on, or choose another --output_dir.")
             held = last or (folder / "best.tar" if (folder / "best.tar").exists() else None)
-            if held and checkpoint and checkpoint.get("run_id") != _run_id(folder):
+            if held and checkpoint and checkpoint.get("run_id") != _recorded(folder, "run_id"):
                 raise UserError(
                     f"{folder} holds another run than {args.model_path}. Leave out --model_path to go on "
                     "with it, or choose another --output_dir."
                 )
             if held and not checkpoint:
                 raise UserError(f"{folder} has lost its last.tar. Resume with --model_path {held}.")
-        return folder, bool(args.resume and checkpoint), args.model_path, checkpoint
+        # Partial weights are a start, so a job that fine-tunes may always carry --resume, as any other job does.
+        is_a_start = self.loader.partial_weights and folder and not _holds_work(folder)
+        return folder, bool(args.resume and checkpoint and not is_a_start), args.model_path, checkpoint
+
+    def _is_about(self, folder: Path) -> bool:
+        """Whether the command names no checkpoint, or the one that the folder's run began with."""
+        return not self.args.model_path or _whole_path(self.args.model_path) == _recorded(folder, "started_from")
 
     def open(
         self, data: dict[str, str], settings: dict[str, Any], spec: Spec | None = None, warnings: Sequence[str] = ()
     ) -> None:
         """Compare this run with the one that it resumes, then claim the folder. `warnings` are recorded in it."""
         self._facts = plain({"run_id": self.id, "data": data, "settings": settings}) | self.loader.config.stored()
+        self._facts |= {"freeze": self.loader.freeze, "started_from": self.started_from}
         if spec is not None:
             self._facts["spec"] = spec.stored()
         notes = self._compare(data, settings) if "format" in self.saved else []
         self.folder = self.world.on_main(lambda: self._claim(warnings))
         self.logger.print(f"run folder: {self.folder}")
+        for note in self.loader.weight_notes:
+            self.logger.print(note, show=False)
         for warning in warnings:
             self.logger.print(f"warning: {warning}", show=False)
         if self.resumed:
@@ -167,15 +193,20 @@ def _holds_work(folder: Path) -> bool:
     """A run that ended before its first checkpoint left nothing worth keeping, so its folder may be used again."""
     has_checkpoint = (folder / "last.tar").exists() or (folder / "best.tar").exists()
     has_metrics = (folder / "metrics.jsonl").exists() and (folder / "metrics.jsonl").stat().st_size > 0
-    has_foreign_config = (folder / "config.json").exists() and not _run_id(folder)
+    has_foreign_config = (folder / "config.json").exists() and not _recorded(folder, "run_id")
     return has_checkpoint or has_metrics or has_foreign_config
 
 
-def _run_id(folder: Path) -> str:
+def _recorded(folder: Path, key: str) -> str:
+    """A value of the folder's config.json, or "" if it has none."""
     try:
-        return json.loads((folder / "config.json").read_bytes())["run_id"]
+        return json.loads((folder / "config.json").read_bytes())[key]
     except (OSError, ValueError, KeyError, TypeError):
         return ""
+
+
+def _whole_path(path: str | Path | None) -> str | None:
+    return str(Path(path).resolve()) if path else None
 
 
 def _commit() -> str | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loader.batches import seed_everything
-from loader.loader import unwrap
+from loader.network import unwrap
 from loader.pipeline import autocast, run_network
 from loader.sampler import Share
 from models.base import MeanLoss

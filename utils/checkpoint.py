@@ -6,7 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path, PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -42,6 +42,8 @@ class _Header(msgspec.Struct):
     history: list[dict[str, Any]] = []
     data: dict[str, Any] = {}
     settings: dict[str, Any] = {}
+    freeze: list[str] = []
+    started_from: str | None = None
 
 
 def plain(value: Any) -> Any:
@@ -109,17 +111,32 @@ def _check_header(content: Checkpoint, path: str | Path) -> None:
         raise UserError(f"{path} is damaged, or was edited: {error}. Use another copy of it.") from error
 
 
-def check_weights(model: nn.Module, weights: Mapping[str, Any], name: object) -> None:
+class Fit(NamedTuple):
+    """How a checkpoint's tensors compare with a network's, by their names."""
+
+    fitting: list[str]
+    lacking: list[str]  # in the checkpoint
+    extra: list[str]
+    other_shape: list[str]  # each with both shapes
+
+
+def fit_of(model: nn.Module, weights: Mapping[str, Any]) -> Fit:
     wanted = {key: tuple(getattr(value, "shape", ())) for key, value in model.state_dict().items()}
     found = {key: tuple(getattr(value, "shape", ())) for key, value in weights.items()}
-    faults = {
-        "it lacks": [key for key in wanted if key not in found],
-        "it has extra": [key for key in found if key not in wanted],
-        "shapes differ in": [
-            f"{k} ({found[k]}, not {shape})" for k, shape in wanted.items() if found.get(k, shape) != shape
-        ],
-    }
+    shared = [key for key in wanted if key in found]
+    return Fit(
+        fitting=[key for key in shared if found[key] == wanted[key]],
+        lacking=[key for key in wanted if key not in found],
+        extra=[key for key in found if key not in wanted],
+        other_shape=[f"{key} ({found[key]}, not {wanted[key]})" for key in shared if found[key] != wanted[key]],
+    )
+
+
+def check_weights(model: nn.Module, weights: Mapping[str, Any], name: object) -> None:
+    fit = fit_of(model, weights)
+    faults = {"it lacks": fit.lacking, "it has extra": fit.extra, "shapes differ in": fit.other_shape}
     if listed := [f"{fault} {some(keys, 3)}" for fault, keys in faults.items() if keys]:
         raise UserError(
-            f"{name} does not fit {type(model).__name__}: {'; '.join(listed)}. Use the config that it was trained with."
+            f"{name} does not fit {type(model).__name__}: {'; '.join(listed)}. Use the config that it was trained "
+            "with, or fine-tune from what does fit, with train.py --partial_weights."
         )

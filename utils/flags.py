@@ -111,6 +111,8 @@ def train_flags() -> argparse.ArgumentParser:
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--resume", action="store_true", help="from --model_path, else last.tar in --output_dir, else the start")
     add("--model_path", metavar="CKPT", help="without --resume: start from these weights")
+    add("--partial_weights", action="store_true", help="load the tensors of --model_path that fit, and list the others")
+    add("--freeze", nargs="+", action="extend", default=[], metavar="PATTERN", help="keep these, as in 'encoder.*'")
     add("--allow_changes", action="store_true", help="resume although the config or the data differ")
     add("--save_every", type=_at_least(0), default=2000, metavar="STEPS", help="default: %(default)s")
     add("--rank_metric", default="brier_fde_k", metavar="KEY", help="chooses best.tar; default: %(default)s")

@@ -81,6 +81,7 @@ NAMES = {
         "from_file": "evaluation.from_files:from_file",
         "from_files": "evaluation.from_files:from_files",
     },
+    "loader.loader": {"count_parameters": "loader.network:count_parameters"},
     "loader.pipeline": {"split_scenes": "evaluation.from_batch:split_scenes"},
     "models.lanecast.layers": {
         "Reader": "models.lanecast.layers:CrossAttention",

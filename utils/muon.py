@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
@@ -27,29 +27,46 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-class Muon(torch.optim.AdamW):
-    """Updates are scaled to the size of AdamW's, so that one learning rate serves both kinds of parameter."""
+def is_hidden_matrix(parameter: Tensor) -> bool:
+    return parameter.ndim == 2 and min(parameter.shape) >= _SMALLEST_SIDE
 
-    def __init__(self, parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, fused: bool = True) -> None:
-        parameters = list(parameters)
-        hidden = [p for p in parameters if p.ndim == 2 and min(p.shape) >= _SMALLEST_SIDE]
-        rest = [p for p in parameters if not any(p is matrix for matrix in hidden)]
-        groups: list[dict[str, Any]] = [{"params": hidden}, {"params": rest, "weight_decay": 0.0}]
-        super().__init__(groups, lr=lr, betas=(0.9, 0.99), weight_decay=weight_decay, fused=fused)
+
+class Muon(torch.optim.AdamW):
+    """Updates are scaled to the size of AdamW's, so that one learning rate serves both kinds of parameter.
+
+    `parameters` may also be groups, as for any optimiser. Bare parameters get a weight decay only if they are hidden
+    matrices. The `betas` and `eps` are AdamW's.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[Any],
+        lr: float,
+        weight_decay: float,
+        fused: bool = True,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+    ) -> None:
+        groups = list(parameters)
+        if not any(isinstance(group, dict) for group in groups):
+            hidden = [parameter for parameter in groups if is_hidden_matrix(parameter)]
+            rest = [parameter for parameter in groups if not is_hidden_matrix(parameter)]
+            groups = [{"params": hidden}, {"params": rest, "weight_decay": 0.0}]
+        super().__init__(groups, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, fused=fused)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)  # Adam's own expects a step count beside every momentum
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group = self.param_groups[0]
-        by_shape = defaultdict(list)
-        for parameter in group["params"]:
-            if parameter.grad is not None:
-                by_shape[tuple(sorted(parameter.shape))].append(parameter)
-        for parameters in by_shape.values():
-            self._update(parameters, group["lr"], group["weight_decay"])
-        super().step()  # sees only the other group: `_update` has used up this one's gradients
+        for group in self.param_groups:
+            by_shape = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None and is_hidden_matrix(parameter):
+                    by_shape[tuple(sorted(parameter.shape))].append(parameter)
+            for parameters in by_shape.values():
+                self._update(parameters, group["lr"], group["weight_decay"])
+        super().step()  # sees only the other parameters: `_update` has used up the matrices' gradients
 
     def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
         def wide(matrix: Tensor) -> Tensor:

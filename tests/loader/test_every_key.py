@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import train
@@ -70,7 +70,7 @@ def first_config_with(section, values):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-@settings(max_examples=4)
+@settings(max_examples=4, phases=[Phase.generate])  # to shrink a failure would take many minutes
 @given(st.data())
 def test_every_key_is_refused_by_name_with_status_2(features, name, data):
     config = Config.load(name)

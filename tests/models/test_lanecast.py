@@ -15,7 +15,7 @@ from data.synthetic.source import Synthetic
 from evaluation.attack import ACCELERATION_M_S2, Attack
 from evaluation.ensemble import ensemble
 from loader import Loader, Predictor
-from loader.loader import count_parameters
+from loader.network import count_parameters
 from loader.pipeline import Pipeline
 from models.lanecast import views
 from models.select import cheapest

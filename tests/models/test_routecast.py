@@ -17,7 +17,7 @@ from data.spec import AV1, ETH_UCY
 from data.store import Store
 from evaluation.worlds import collide
 from loader import Loader, Predictor
-from loader.loader import count_parameters
+from loader.network import count_parameters
 from tests.support import TINY, evaluate, loader_for, predictor_for
 from utils.errors import UserError
 

@@ -28,11 +28,6 @@ def few(tmp_path_factory):
     return {model: folder / ONLY_DATA_SET.get(model, "av1") for model in MODELS}
 
 
-@pytest.fixture
-def no_figures(monkeypatch):
-    monkeypatch.setattr(train, "sample_figures", lambda *_: {})
-
-
 def flags_for(model, few, folder, *more, settings=(), device="cpu"):
     flags = ["--adv_cfg_path", config_of(model, few[model].name), "--features_dir", few[model], "--output_dir", folder]
     flags += ["--train_epochs", 1, "--train_batch_size", 2, "--data_aug", "--workers", 0, "--device", device]

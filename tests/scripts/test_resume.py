@@ -86,16 +86,8 @@ def test_three_processes_resume_exactly_and_then_one_says_that_it_cannot(feature
 
 
 def test_a_users_own_classes_resume_exactly_after_ctrl_c_with_any_workers(tmp_path):
-    flags = [
-        "--adv_cfg_path",
-        USER / "own_cfg.py",
-        "--features_dir",
-        tmp_path,
-        "--train_epochs",
-        2,
-        "--data_aug",
-        "--resume",
-    ]
+    flags = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", tmp_path, "--train_epochs", 2]
+    flags += ["--data_aug", "--resume"]
     whole = start("train.py", *flags, "--output_dir", tmp_path / "whole", "--workers", 2)
     env = {"MISHAP": "SIGINT", "MISHAP_STEP": "7"}
     finish(start(MISHAP, *flags, "--output_dir", tmp_path / "cut", env=env), 128 + signal.SIGINT)
