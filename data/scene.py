@@ -141,6 +141,13 @@ class Scene:
         return from_av2(scenario, static_map)
 
     @staticmethod
+    def from_argoverse(sequence: Any, argoverse_map: Any, scene_id: str | None = None) -> Scene:
+        """Convert `argoverse-api`'s `ArgoverseForecastingLoader`, or its `seq_df`, and its `ArgoverseMap`."""
+        from data.readers.argoverse_api import from_argoverse
+
+        return from_argoverse(sequence, argoverse_map, scene_id)
+
+    @staticmethod
     def from_dataframe(tracks: pd.DataFrame, lanes: Any = (), **options: Any) -> Scene:
         """Convert your own tracks and centrelines; `data.readers.frame.from_dataframe` lists the options."""
         from data.readers.frame import from_dataframe

@@ -22,6 +22,7 @@ FILES = {
 }
 CALLED_UPWARD = {
     ("data.scene", "data.readers.argoverse"),
+    ("data.scene", "data.readers.argoverse_api"),
     ("data.scene", "data.readers.convert"),
     ("data.scene", "data.readers.frame"),
 }  # by Scene.from_*

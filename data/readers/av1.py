@@ -21,22 +21,26 @@ HORIZON = AV1.horizon
 
 def read_sequence(path: Path, city_map: Callable[[str], CityMap]) -> Scene:
     with blame(path):
-        table = read_table(limits.read_bytes(path, limits.SCENE_BYTES))
-        rows = _rows(table)
-        origin, tracks = build_tracks(rows, HORIZON)
-        cities = sorted({name.upper() for name in labels(table, "CITY_NAME")[0]})
-        if len(cities) != 1:
-            raise UserError(
-                f"CITY_NAME is {some(map(repr, cities))}, where a sequence has one city: is the file truncated?"
-            )
-        city = city_map(cities[0])
+        return scene_of(read_table(limits.read_bytes(path, limits.SCENE_BYTES)), path.stem, city_map)
+
+
+def scene_of(table: pa.Table, scene_id: str, city_map: Callable[[str], CityMap]) -> Scene:
+    """From the columns of a sequence's file. `city_map` is given the name of its city."""
+    rows = _rows(table)
+    origin, tracks = build_tracks(rows, HORIZON)
+    cities = sorted({name.upper() for name in labels(table, "CITY_NAME")[0]})
+    if len(cities) != 1:
+        raise UserError(
+            f"CITY_NAME is {some(map(repr, cities))}, where a sequence has one city: is the file truncated?"
+        )
+    city = city_map(cities[0])
     now = tracks.last_seen(HORIZON.obs_len)
     pieces, core = city.select(origin + now)
     tracks = with_core(tracks, np.hypot(*now.T) <= CORE_RANGE_M, HORIZON.obs_len)
     timestamps_s = np.full(AV1.steps, np.nan)  # a sequence without labels ends at the present
     timestamps_s[rows.step] = numbers(table, "TIMESTAMP")
     return Scene(
-        id=path.stem,
+        id=scene_id,
         data_ver=AV1.name,
         city=cities[0],
         origin=origin,

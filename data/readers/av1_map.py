@@ -65,7 +65,9 @@ def _meets(boxes: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class _Way:
+class Way:
+    """A lane as the map's file gives it. The tags' values are in lower case."""
+
     id: str
     nodes: list[str] = field(default_factory=list)
     tags: dict[str, str] = field(default_factory=dict)
@@ -85,28 +87,33 @@ class _Way:
 
 def read_city(map_dir: Path, city: str) -> CityMap:
     path = find_map(map_dir, city)
+    official_boxes = read_boxes(path, city)
     with blame(path):
         nodes, ways = _parse(limits.read_bytes(path, limits.CITY_BYTES))
         try:
-            xyz = np.array([nodes[node] for way in ways for node in way.nodes]).reshape(-1, 3)
+            centrelines = [np.array([nodes[node] for node in way.nodes]).reshape(-1, 3) for way in ways]
         except KeyError as error:
             raise UserError(f"a lane uses node {error}, which is not in the file") from error
-        points = xyz[:, :2]
-        counts = np.array([len(way.nodes) for way in ways])
-        ids = [way.id for way in ways]
-        links = known_links(ids, (w.links["successor"] for w in ways), (w.links["predecessor"] for w in ways))
-        flags = np.array([way.flags() for way in ways])
-        lanes, lane = cut_lanes(Polylines(points, counts), flags, links, AV1)
-        road_map = _road_map(ways, np.split(xyz, counts.cumsum()[:-1]), flags)
+        return build_city(ways, centrelines, official_boxes)
+
+
+def build_city(ways: list[Way], centrelines: list[np.ndarray], official_boxes: dict[str, np.ndarray]) -> CityMap:
+    """centrelines: [points, 3] for each way. A lane that has no official box gets one around its centreline."""
+    points = np.concatenate(centrelines)[:, :2]
+    counts = np.array([len(centreline) for centreline in centrelines])
+    ids = [way.id for way in ways]
+    links = known_links(ids, (way.links["successor"] for way in ways), (way.links["predecessor"] for way in ways))
+    flags = np.array([way.flags() for way in ways])
+    lanes, lane = cut_lanes(Polylines(points, counts), flags, links, AV1)
+
     first = np.cumsum(counts) - counts
     low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
     widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
-    official = read_boxes(path, city)
-    boxes = np.array([official.get(name, box) for name, box in zip(ids, widened, strict=True)])
-    return CityMap(lanes, boxes[lane], road_map, lane)
+    boxes = np.array([official_boxes.get(name, box) for name, box in zip(ids, widened, strict=True)])
+    return CityMap(lanes, boxes[lane], _road_map(ways, centrelines, flags), lane)
 
 
-def _road_map(ways: list[_Way], centrelines: list[np.ndarray], flags: np.ndarray) -> RoadMap:
+def _road_map(ways: list[Way], centrelines: list[np.ndarray], flags: np.ndarray) -> RoadMap:
     builder = MapBuilder()
     for way, centreline, way_flags in zip(ways, centrelines, flags, strict=True):
         builder.add_element(way.id, Element.LANE, flags=way_flags)
@@ -120,9 +127,9 @@ def _road_map(ways: list[_Way], centrelines: list[np.ndarray], flags: np.ndarray
     return builder.build()
 
 
-def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float, float]], list[_Way]]:
+def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float, float]], list[Way]]:
     nodes: dict[str, tuple[float, float, float]] = {}
-    ways: list[_Way] = []
+    ways: list[Way] = []
     depth = 0
 
     def start(name: str, attributes: dict[str, str]) -> None:
@@ -133,7 +140,7 @@ def _parse(raw: bytes) -> tuple[dict[str, tuple[float, float, float]], list[_Way
             height = float(attributes.get("height") or "nan")
             nodes[attributes["id"]] = float(attributes["x"]), float(attributes["y"]), height
         elif name == "way":
-            ways.append(_Way(attributes["lane_id"]))
+            ways.append(Way(attributes["lane_id"]))
             limits.at_most(limits.CITY_LANES, len(ways), "lanes")
         elif name == "nd" and ways:
             ways[-1].nodes.append(attributes["ref"])
