@@ -157,7 +157,9 @@ class Trainer:
         rising = list(getattr(evaluator, "higher_is_better", ()))
         all_known = hasattr(evaluator, "metric_names")
         if isinstance(evaluator, TrajPredictionEvaluator):
-            scores = SceneScores(evaluator, self.val_data.datasets[0]).scores  # which checks what the metrics need
+            val_set = self.val_data.datasets[0]
+            evaluator.scored(val_set.collate_fn([val_set[0]]))  # which refuses a batch that it cannot read
+            scores = SceneScores(evaluator, val_set).scores  # which checks what the metrics need
             known += scores.metric_names
             rising += [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
             all_known = not has_own_evaluate(evaluator)

@@ -6,10 +6,14 @@ from typing import Any
 from data.batch import Batch
 from data.shared_keys import SharedKeys
 from data.spec import AV1, Spec
+from evaluation.forecast import Forecast
 from evaluation.from_batch import split_scenes, target_rows, truths_of
 from evaluation.metrics.base import MISS_M, Metric
 from evaluation.metrics.road import DrivableAreaCompliance, OffRoad
 from evaluation.scores import Scores
+from evaluation.simpl_batch import focal_futures, truths_and_forecasts
+from evaluation.truth import Truth
+from utils.errors import UserError
 from utils.settings import NotNegative
 from utils.stored_names import resolve_role
 from utils.tensors import to_device
@@ -25,7 +29,7 @@ class EvalSettings(SharedKeys):
 
 
 class TrajPredictionEvaluator:
-    """`traj_pred` is in the batch's frame: metres from each scene's origin."""
+    """`traj_pred` is in the batch's frame: metres from each scene's origin. It also reads SIMPL's own batches."""
 
     settings_type = EvalSettings
 
@@ -46,21 +50,34 @@ class TrajPredictionEvaluator:
 
     def scored(self, data: Batch) -> int:
         """How many agents the means of `evaluate` are over: those that are scored, and whose future is known."""
+        if (futures := focal_futures(data)) is not None:
+            return len(futures)
         truths = truths_of(data, self._spec_of(data).agents)
         return sum(int(truth.valid.any(1).sum()) for truth in truths)
 
     def evaluate(self, post_out: dict[str, Any], data: Batch) -> dict[str, float]:
         """One batch's values of the metrics in `metric_names`."""
         spec = self._spec_of(data)
-        if spec.agents == "focal":
-            post_out = {name: post_out[name] for name in ("traj_pred", "prob_pred")}
         scores = self._batch_scores(spec)
-        forecasts = split_scenes(target_rows(to_device(post_out, data.origin.device), data))
-        for truth, forecast in zip(truths_of(data, spec.agents), forecasts, strict=True):
+        for truth, forecast in self._truths_and_forecasts(post_out, data, spec):
             scores.add(truth, forecast)
         return scores.values()
 
+    def _truths_and_forecasts(self, post_out: dict[str, Any], data: Batch, spec: Spec) -> list[tuple[Truth, Forecast]]:
+        if (futures := focal_futures(data)) is not None:
+            return truths_and_forecasts(futures, post_out)
+        if spec.agents == "focal":
+            post_out = {name: post_out[name] for name in ("traj_pred", "prob_pred")}
+        forecasts = split_scenes(target_rows(to_device(post_out, data.origin.device), data))
+        return list(zip(truths_of(data, spec.agents), forecasts, strict=True))
+
     def _spec_of(self, data: Batch) -> Spec:
+        if not hasattr(data, "track_ids") and focal_futures(data) is None:
+            raise UserError(
+                "eval.evaluator leads to Lanecast's own evaluator, which reads a Batch or a batch of SIMPL's. The "
+                f"data set gives a {type(data).__name__} that is neither. Name an evaluator of your own that reads it, "
+                "and run from the folder that holds its module."
+            )
         return getattr(data, "spec", None) or self.spec
 
     def _metric_types(self, spec: Spec) -> list[type[Metric]]:

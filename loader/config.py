@@ -24,6 +24,7 @@ from utils.stored_names import resolve_stored
 
 CLASS_KEYS = {section: role.key for section, role in ROLES.items()}
 SECTIONS = ("dataset", "net", "loss", "opt", "eval")
+_TO_OUR_EVALUATOR = " For Lanecast's own, add --set eval.evaluator=lanecast.utils.evaluator:TrajPredictionEvaluator."
 _WORDS = {"true": True, "false": False, "null": None}
 # The records of the sections whose keys every config inherits from the base, whichever classes it names.
 _COMMON: dict[str, type[Settings]] = {"dataset": DatasetSettings, "opt": OptSettings, "eval": EvalSettings}
@@ -127,7 +128,8 @@ class Config:
             if is_stored or check_role:
                 role.require(found)
         except UserError as error:
-            raise UserError(f"{section}.{role.key} is {reference!r}: {error}") from error
+            advice = _TO_OUR_EVALUATOR if section == "eval" and isinstance(error.__cause__, ImportError) else ""
+            raise UserError(f"{section}.{role.key} is {reference!r}: {error}{advice}") from error
         return found
 
     def class_if_found(self, section: str) -> type | None:

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, read_json
+from tests.support import ROOT, USER, read_json
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +62,9 @@ def test_inside_a_clone_the_installed_package_uses_its_own_classes(installed, fe
     flags = ["--adv_cfg_path", "config.constant_velocity_av1_cfg", "--features_dir", features / "av1"]
     run("lanecast", "eval", *flags, "--output_dir", home / "in_clone", cwd=ROOT)
     assert read_json(home / "in_clone" / "report.json")["scenes"] == 7
+
+
+def test_a_project_in_simpls_layout_trains_unchanged_from_its_own_folder(installed, tmp_path):
+    flags = ["--adv_cfg_path", "config.mine_cfg", "--features_dir", "nowhere", "--train_epoches", "1"]
+    installed[0]("lanecast", "train", *flags, "--output_dir", tmp_path, cwd=USER / "project")
+    assert read_json(tmp_path / "metrics.jsonl")["theirs"] == 1

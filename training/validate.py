@@ -16,6 +16,7 @@ from data.window import crop
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
 from evaluation.from_batch import Rows, split_scenes, truths_of
 from evaluation.score_table import ScoreTable
+from evaluation.simpl_batch import focal_futures
 from evaluation.truth import Truth, surroundings
 from loader.batches import Batches, scene_store, spec_of
 from loader.pipeline import Pipeline, autocast, forecast_rows, run_network
@@ -23,6 +24,7 @@ from training.step import offers_terms
 from utils.checkpoint import plain
 from utils.distributed import World
 from utils.errors import some
+from utils.tensors import to_device
 
 _FIGURES = 3
 
@@ -134,6 +136,8 @@ def validate(
                 scores.add(batch, forecast_rows(net, post_out, batch))
                 if not has_own_evaluate(evaluator):
                     continue
+            if focal_futures(batch) is not None:
+                batch = to_device(batch, "cpu")  # where SIMPL's evaluator expects it
             scored = evaluator.scored(batch) if hasattr(evaluator, "scored") else scenes
             for name, mean in evaluator.evaluate(post_out, batch).items() if scored else ():
                 evaluated.add(name, mean * scored, scored)

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from utils.errors import UserError, nearest
 from utils.moved import PREFIX
+from utils.user_imports import ROOT, importing, is_a_clone, is_our_module, search_last
 
-ROOT = Path(__file__).resolve().parents[1]
+_CONFIG_FOLDERS = ("config", "configs")  # the files of such a config's classes lie one folder up
 
 
 class UsersFile(NamedTuple):
@@ -24,11 +25,22 @@ class UsersFile(NamedTuple):
 def load_file(path: Path) -> ModuleType:
     """Run a file as a module with a name of its own. It may import its neighbours."""
     path = path.resolve()
-    _search_last(path.parent)
+    with importing(path, _bases(path.parent)[-1]):
+        return _run_file(path)
+
+
+def _run_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    for base in _bases(path.parent):
+        search_last(base)
     spec = importlib.util.spec_from_file_location(_private_name(path), path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no cached bytecode: configs are edited quickly
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # no cached bytecode: configs are edited quickly
+    except BaseException:
+        del sys.modules[spec.name]  # or the next search would find half a module
+        raise
     return module
 
 
@@ -54,17 +66,12 @@ def find_module(name: str, wanted: str, folder: str | None = None) -> ModuleType
 
 def find_users_file(name: str, wanted: str, folder: str | None = None) -> UsersFile | None:
     """The module's file in the config's `folder` or the working directory, if it may offer `wanted`. Nothing runs."""
-    for base in (Path(place).resolve() for place in (folder, Path.cwd()) if place):
+    for base in [*(_bases(Path(folder).resolve()) if folder else ()), Path.cwd().resolve()]:
         stem = base.joinpath(*name.split("."))
         for path in (stem.with_suffix(".py"), stem / "__init__.py"):
             if _is_users(path, base) and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
                 return UsersFile(base, path)
     return None
-
-
-def is_our_module(name: str) -> bool:
-    package = name.removeprefix("lanecast.").partition(".")[0]
-    return (ROOT / package / "__init__.py").is_file()
 
 
 def split_reference(reference: object) -> tuple[str, str]:
@@ -101,19 +108,21 @@ def _is_users(path: Path, base: Path) -> bool:
 def _import_from(base: Path, name: str, path: Path) -> ModuleType:
     if _private_name(path) in sys.modules:
         return sys.modules[_private_name(path)]
-    _search_last(base)
+    search_last(base)
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
         spec = None
     reachable = spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path.resolve()
-    return importlib.import_module(name) if reachable else load_file(path)
+    with importing(path, base):
+        return importlib.import_module(name) if reachable else _run_file(path)
 
 
 def _private_name(path: Path) -> str:
     return f"_user_{zlib.crc32(bytes(path.resolve())):08x}"
 
 
-def _search_last(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _bases(folder: Path) -> list[Path]:
+    """Where the modules of a config in this folder may lie."""
+    in_a_project = folder.name in _CONFIG_FOLDERS and not is_a_clone(folder.parent)
+    return [folder, folder.parent] if in_a_project else [folder]

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from utils.errors import UserError
-from utils.resolve import find_users_file, is_our_module, resolve_class, split_reference
+from utils.resolve import find_users_file, resolve_class, split_reference
+from utils.user_imports import is_our_module
 
 Base = TypeVar("Base")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")

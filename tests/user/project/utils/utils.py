@@ -1,0 +1,5 @@
+import torch
+
+
+def focal_rows(scenes):
+    return torch.stack([agents[0] for agents in scenes])
