@@ -5,6 +5,7 @@ from utils.flags import eval_flags
 if __name__ == "__main__":
     eval_flags().parse_args()  # --help and typing mistakes answer before the slow imports
 
+import sys
 from argparse import Namespace
 from collections import deque
 from pathlib import Path
@@ -24,6 +25,7 @@ from loader import Loader
 from loader.batches import Batches, scene_store, seed_everything, share_cores, spec_of
 from loader.config import SECTIONS
 from loader.forecasts import Models, load_network
+from loader.provenance import provenance
 from training.validate import validate
 from utils.devices import describe_device
 from utils.distributed import World, join
@@ -50,7 +52,8 @@ def score_files(args: Namespace, world: World) -> None:
         loader = Loader(args, "cpu")
         loader.check_config(["eval"])
         evaluator = loader.get_scoring()
-    Evaluation(args, split, evaluator.miss_thres, evaluator).run(from_files(files, split))
+    origin = provenance(args, store)
+    Evaluation(args, split, evaluator.miss_thres, evaluator).run(from_files(files, split), lambda: origin)
 
 
 def score_models(args: Namespace, world: World) -> None:
@@ -69,6 +72,7 @@ def score_models(args: Namespace, world: World) -> None:
         return
     if args.attack is not None and not store.labelled:
         raise UserError("--attack needs the scenes' futures. Use --mode val.")
+    origin = provenance(args, store, loaders) if world.is_main else {}  # now, before a training replaces a checkpoint
     models = Models(args, world, loaders)
     labels = args.labels if world.is_main else None
     split = Split(store.view(whole_map=False), labels, args.agents, args.allow_partial, spec.horizon)
@@ -83,7 +87,7 @@ def score_models(args: Namespace, world: World) -> None:
     evaluation = Evaluation(args, split, evaluator.miss_thres, evaluator)
     standard = evaluator.new_scores(spec, "scored").metric_names
     added = {name: value for name, value in own_values.items() if name not in standard}
-    evaluation.run(items, lambda: models.facts() | ({"evaluator": added} if added else {}))
+    evaluation.run(items, lambda: models.facts() | origin | ({"evaluator": added} if added else {}))
 
 
 def check_config(loader: Loader) -> None:
@@ -153,6 +157,7 @@ def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batc
 
 def main(argv: list[str] | None = None) -> None:
     args = eval_flags().parse_args(argv)
+    args.command = sys.argv if argv is None else ["eval.py", *argv]
     if args.compile and len(args.device_ids) > 1:
         raise UserError(
             "--compile does not work with several --device_ids: each copy would run the first GPU's network. "

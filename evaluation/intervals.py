@@ -1,7 +1,7 @@
 """95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,14 +18,24 @@ def bootstrap(totals: Totals) -> Estimates:
     """For metrics that are means, from each scene's sum and count."""
     if not totals:
         return {}
-    sums, counts = (np.array(part, np.float64) for part in zip(*totals.values(), strict=True))  # [metrics, scenes]
-    with np.errstate(invalid="ignore"):  # a draw may miss a rare group
-        means = [sums @ times / (counts @ times) for times in _draws(sums.shape[1])]
-    low, high = np.nanpercentile(means, _PERCENTILES, axis=0)
+    drawn = resampled_means(list(totals.values()))
     return {
-        name: _estimate(sums[i].sum() / counts[i].sum(), low[i], high[i], counts[i].sum())
-        for i, name in enumerate(totals)
+        name: _estimate(sums.sum() / counts.sum(), *interval(drawn[:, place]), counts.sum())
+        for place, (name, (sums, counts)) in enumerate(totals.items())
     }
+
+
+def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """From each metric's sums and counts, [scenes], to its mean in each resample: [resamples, metrics]."""
+    sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
+    with np.errstate(invalid="ignore"):  # a draw may miss a rare group
+        return np.array([sums @ times / (counts @ times) for times in _draws(sums.shape[1])])
+
+
+def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:
+    """The bounds of the middle 95% of a value's resamples."""
+    low, high = np.nanpercentile(drawn, _PERCENTILES)
+    return float(low), float(high)
 
 
 def estimates(scores: Scores) -> Estimates:
@@ -60,8 +70,7 @@ def _resampled(measure: Callable[[np.ndarray | None], dict[str, float]], scores:
             drawn[name].append(value)
     found = {}
     for name, value in measure(None).items():
-        low, high = np.nanpercentile(drawn[name], _PERCENTILES)
-        found[name] = _estimate(value, low, high, scores.agent_count)
+        found[name] = _estimate(value, *interval(drawn[name]), scores.agent_count)
     return found
 
 

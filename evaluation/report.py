@@ -29,6 +29,7 @@ def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, 
         "scenes": len(scores.scene_ids),
         "agents": scores.agent_count,
         "k": scores.rules.k,
+        "miss_m": scores.rules.miss_m,
         "metrics": estimates(scores),
     }
     official = OFFICIAL_NAMES.get(scores.data_ver, {})
@@ -59,6 +60,8 @@ def format_report(report: dict[str, Any]) -> str:
     parts = [table([header, *rows])]
     if "k" in report:
         parts[0] = f"{report['agents']} agents, each scored on its {report['k']} most probable modes\n{parts[0]}"
+    if "ensemble" in report:
+        parts[0] = f"an ensemble of {report['ensemble']}\n{parts[0]}"
     for column in _GROUPS:
         groups = report[f"by_{column}"]
         names = [name for name in _GROUP_METRICS if any(name in group for group in groups.values())]
@@ -78,12 +81,22 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
+def flat_metrics(report: dict[str, Any]) -> dict[str, float]:
+    """Every metric's value, by its key in metrics.json."""
     flat = {name: estimate["mean"] for name, estimate in report["metrics"].items()}
     for label, other in report["compared"].items():
-        flat |= {f"{label}_{name}": estimate["mean"] for name, estimate in other["metrics"].items()}
+        flat |= {variant_key(label, name): estimate["mean"] for name, estimate in other["metrics"].items()}
+    return flat | report.get("evaluator", {})
+
+
+def variant_key(label: str, name: str) -> str:
+    """The key of a metric of what is scored beside the forecasts, such as `attack_minfde_k`."""
+    return f"{label}_{name}"
+
+
+def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     counts = {name: report[name] for name in ("scenes", "agents", "k") if name in report}
-    write_json(folder / "metrics.json", flat | report.get("evaluator", {}) | counts)
+    write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
     names = scores.names
     facts = np.column_stack([scores.column(name) for name in ("scene", "kind", "role", "manoeuvre")]).astype(int)

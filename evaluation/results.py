@@ -14,7 +14,8 @@ from evaluation.coverage import Coverage
 from evaluation.evaluator import TrajPredictionEvaluator
 from evaluation.from_files import MAIN, Item, from_file
 from evaluation.predictions import PredictionFile, write_predictions
-from evaluation.report import build_report, format_report, write_report
+from evaluation.report import build_report, format_report, variant_key, write_report
+from evaluation.scene_totals import TOTALS_FILE, future_checksum, write_totals
 from evaluation.scores import Scores
 from evaluation.split import Split
 from evaluation.submission import submission_type, write_submission
@@ -31,7 +32,7 @@ def lock_results(folder: Path) -> Iterator[None]:
     """The predictions and the scores in a folder belong together, so one eval.py writes there at a time."""
     refusal = f"another eval.py is writing {folder}. Wait for it, or choose another --output_dir."
     with FolderLock(folder / ".eval.lock", refusal):
-        remove_leftovers(folder, [_PREDICTIONS, *SCORE_FILES])
+        remove_leftovers(folder, [_PREDICTIONS, TOTALS_FILE, *SCORE_FILES])
         yield
 
 
@@ -56,6 +57,8 @@ class Evaluation:
         self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
         if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
             split.store.read_whole_map()
+        self._evaluator = evaluator
+        self._futures: dict[str, int] = {}  # each scene's checksum
         self.folder = args.output_dir or new_folder("eval")
         self.predictions: Path | None = self.folder / _PREDICTIONS
         inputs = [path.resolve() for path in (*args.predictions, args.baseline, args.labels) if path]
@@ -91,6 +94,7 @@ class Evaluation:
             for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
                 forecast = forecasts[MAIN]
                 coverage.add(truth, forecast)
+                self._futures[truth.scene_id] = future_checksum(truth)
                 if write:
                     write(forecast)
                 if submit:
@@ -106,18 +110,20 @@ class Evaluation:
 
     def report(self, facts: dict[str, Any]) -> None:
         notes, scores = self.split.notes, self.scores.pop(MAIN, None)
-        for name in SCORE_FILES:  # they were about the predictions that these replace
+        for name in (*SCORE_FILES, TOTALS_FILE):  # they were about the predictions that these replace
             (self.folder / name).unlink(missing_ok=True)
         if scores and scores.unlabelled:
             notes.append(
                 f"{len(scores.unlabelled)} scenes have no future and are not scored: {some(scores.unlabelled)}"
             )
         if scores and scores.scene_ids:
-            about = {"data_set": self._describe_data(), "notes": notes, "left_out": self.split.left_out}
+            about: dict[str, Any] = {"data_set": self._describe_data(), "notes": notes, "left_out": self.split.left_out}
+            about["higher_is_better"] = self._higher_is_better(scores)
             report = build_report(scores, self.scores, facts | about)
+            self._write_totals(scores)
             write_report(self.folder, report, scores)
             print(f"\n{format_report(report)}\n")
-        if facts:
+        if "parameters" in facts:
             print("{parameters:,} parameters; {latency_ms:.2f} ms a scene in batches of {batch_size}".format(**facts))
         for note in notes:
             print(f"note: {note}")
@@ -126,6 +132,17 @@ class Evaluation:
         elif self.args.submission:
             print(f"submission, NOT COMPLETE, for the reason noted above: {self.args.submission}")
         print(f"results for {len(self.split.scene_ids)} scenes: {self.folder}")
+
+    def _higher_is_better(self, scores: Scores) -> list[str]:
+        keys = [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
+        of_variants = [variant_key(label, key) for label in self.scores for key in keys]
+        return [*keys, *of_variants, *getattr(self._evaluator, "higher_is_better", ())]
+
+    def _write_totals(self, scores: Scores) -> None:
+        totals = scores.headline()
+        for label, other in self.scores.items():
+            totals |= {variant_key(label, name): total for name, total in other.headline().items()}
+        write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, self._futures)
 
     def _describe_data(self) -> dict[str, Any]:
         spec, store = self.split.spec, self.split.store

@@ -2,14 +2,10 @@
 
 import json
 import math
-import platform
-import subprocess
 import sys
 import uuid
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +19,7 @@ from utils.distributed import World
 from utils.errors import UserError
 from utils.files import atomic, new_folder, remove_leftovers, write_json
 from utils.locks import FolderLock
-from utils.resolve import ROOT
+from utils.provenance import describe_program
 
 _RUN_FILES = ("last.tar", "best.tar", "metrics.jsonl", "config.json")
 _LOCK_WAIT_S = 15  # long enough for a stopped job to write its last checkpoint
@@ -146,9 +142,7 @@ class Run:
         self.world.remember("run", str(folder))
         if not (folder / "best.tar").exists():
             self.history = [row | {"best": False} for row in self.history]
-        versions = {name: version(name) for name in ("torch", "numpy", "pyarrow")}
-        origin = {"command": sys.argv, "versions": versions | {"python": platform.python_version()}}
-        write_json(folder / "config.json", self._facts | origin | {"commit": _commit(), "warnings": list(warnings)})
+        write_json(folder / "config.json", self._facts | describe_program(sys.argv) | {"warnings": list(warnings)})
         self._write_history(folder)
         self.logger = Logger(folder, self.progress.step)
         return folder
@@ -207,11 +201,3 @@ def _recorded(folder: Path, key: str) -> str:
 
 def _whole_path(path: str | Path | None) -> str | None:
     return str(Path(path).resolve()) if path else None
-
-
-def _commit() -> str | None:
-    with suppress(OSError):
-        if (ROOT / ".git").exists():
-            command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
-            return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
-    return None

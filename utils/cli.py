@@ -10,6 +10,7 @@ COMMANDS = {
     "preprocess": "read a data set into a feature store",
     "train": "train a config",
     "eval": "predict, score and export submissions",
+    "compare": "set results side by side in a table",
     "visualize": "draw scenes and forecasts",
     "export": "write a model to ONNX",
 }

@@ -151,6 +151,21 @@ def eval_flags() -> argparse.ArgumentParser:
     return parser
 
 
+def compare_flags() -> argparse.ArgumentParser:
+    parser = _parser(
+        "Set the results of eval.py side by side: a row a group, with the mean and the spread over its runs.",
+        "python compare.py --group Base results/base-* --group Ours results/ours-* --output table.tex",
+    )
+    add = parser.add_argument_group("table").add_argument
+    about_group = "a name, then an eval.py folder for each run; differences are from the first group"
+    add("--group", nargs="+", action="append", required=True, metavar=("NAME DIR", "DIR"), help=about_group)
+    about_metrics = "as in minfde_k or minfde_k=minFDE; default: the usual ones, and in a .csv all"
+    add("--metrics", nargs="+", action="extend", default=[], metavar="KEY[=HEADING]", help=about_metrics)
+    add("--digits", type=_at_least(0), default=3, metavar="N", help="decimals in .md and .tex; default: %(default)s")
+    add("--output", type=Path, required=True, metavar="FILE", help=".md, .tex or .csv")
+    return parser
+
+
 def visualize_flags() -> argparse.ArgumentParser:
     parser = _parser(
         "Draw a scene and its forecasts. No display is needed.",

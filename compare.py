@@ -1,0 +1,85 @@
+"""Set the results of eval.py side by side, as a table in Markdown, LaTeX or CSV."""
+
+from utils.flags import compare_flags
+
+if __name__ == "__main__":
+    compare_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from evaluation.comparison.columns import choose_columns, shared_metrics, usual_metrics
+from evaluation.comparison.fairness import require_comparable
+from evaluation.comparison.result import Result, read_result
+from evaluation.comparison.summary import Summary, summarise
+from evaluation.comparison.tables import caption, to_csv, to_latex, to_markdown, to_terminal
+from utils.errors import UserError, run_script, some
+from utils.files import atomic
+
+SUFFIXES = (".md", ".tex", ".csv")
+
+
+def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
+    """From the words after each --group: its name, and then its folders."""
+    groups: dict[str, list[Result]] = {}
+    for name, *words in flags:
+        folders = [Path(word) for word in words]
+        if not folders:
+            raise UserError(f"--group {name} has no folder. Give a name, and then one folder for each run.")
+        if name.splitlines() != [name] or name.isspace():
+            raise UserError(f"a group's name must be one line of text, and {name!r} is not.")
+        if name in groups:
+            raise UserError(f"two groups are named {name}. Give all the runs of a group after one --group.")
+        if len({folder.resolve() for folder in folders}) < len(folders):
+            raise UserError(f"--group {name} names a folder twice, which would count as two runs: {some(folders)}.")
+        groups[name] = [read_result(folder) for folder in folders]
+    return groups
+
+
+def notes_on(summary: Summary, groups: Mapping[str, Sequence[Result]], metrics_were_named: bool) -> list[str]:
+    """What the table does not show."""
+    results = [result for runs in groups.values() for result in runs]
+    notes = [f"{result.folder} is an ensemble of {result.ensemble}" for result in results if result.ensemble > 1]
+    shown, shared = [column.key for column in summary.columns], shared_metrics(results)
+    if not metrics_were_named:
+        if unshared := sorted({key for result in results for key in result.values} - set(shared)):
+            notes.append(f"not every result has these metrics, so they are left out: {some(unshared)}")
+        if others := [key for key in shared if key not in shown]:
+            notes.append(f"--metrics can also show: {some(others, len(others))}")
+    if unpaired := [key for key in shown if any(key not in result.scenes.totals for result in results)]:
+        notes.append(f"these have no totals by scene, so their differences have no interval: {some(unpaired)}")
+    return notes
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = compare_flags().parse_args(argv)
+    suffix = args.output.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
+    groups = read_groups(args.group)
+    results = [result for runs in groups.values() for result in runs]
+    if any(args.output.resolve() == (result.folder / "scenes.csv").resolve() for result in results):
+        raise UserError(f"{args.output} is one of the results, and would be overwritten. Choose another --output.")
+
+    by_default = shared_metrics if suffix == ".csv" else usual_metrics
+    columns = choose_columns(results, args.metrics or by_default(results))
+    # Every pair is checked, because an older result records too little to stand in for the others.
+    for first, other in itertools.combinations(results, 2):
+        require_comparable(first, other, [column.key for column in columns])
+    summary = summarise(groups, columns)
+
+    to_page = to_latex if suffix == ".tex" else to_markdown
+    text = to_csv(summary) if suffix == ".csv" else to_page(summary, args.digits)
+    with atomic(args.output) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+    if suffix != ".csv":  # which is too wide for a terminal
+        print(to_terminal(summary, args.digits), end="\n\n")
+    print(caption(summary))
+    for note in notes_on(summary, groups, bool(args.metrics)):
+        print(f"note: {note}")
+    print(f"table: {args.output}")
+
+
+if __name__ == "__main__":
+    run_script(main)
