@@ -7,9 +7,9 @@ if __name__ == "__main__":
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from PIL import Image
 
@@ -26,6 +26,8 @@ from utils.files import atomic, file_name
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 GIF_FRAMES = 25
+LAST_FRAME_MS = 1500
+_OPTIONS = ("inches", "title", "zoom", "heading_up", "other_modes", "world_panels", "errors")  # flags that `draw` takes
 ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
 
 
@@ -43,19 +45,39 @@ def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> l
     return list(scores.worst(count))
 
 
-def save(scene: Scene, panels: Sequence[Panel], path: Path) -> None:
-    with atomic(path) as scratch, rc_context({"svg.fonttype": "none"}):
-        if path.suffix.lower() != ".gif":
-            draw(scene, panels).savefig(scratch)
-            return
-        steps = scene.tracks.valid.shape[1] if scene.labelled else scene.obs_len
-        stride, frames = steps // GIF_FRAMES or 1, []
-        for step in range((steps - 1) % stride, steps, stride):
-            canvas = FigureCanvasAgg(draw(scene, panels, step))
-            canvas.draw()
-            frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-        durations_ms = [round(1e3 * scene.spec.step_s * stride)] * (len(frames) - 1) + [1500]
-        frames[0].save(scratch, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)
+def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> None:
+    """The options are those of `draw`."""
+    with atomic(path) as scratch:
+        if path.suffix.lower() == ".gif":
+            _save_animation(scene, panels, scratch, options)
+        else:
+            draw(scene, panels, **options).savefig(scratch)
+
+
+def _save_animation(scene: Scene, panels: Sequence[Panel], path: Path, options: dict[str, Any]) -> None:
+    steps = scene.tracks.valid.shape[1] if scene.labelled else scene.obs_len
+    stride = steps // GIF_FRAMES or 1
+    shown = range((steps - 1) % stride, steps, stride)
+    figures = [draw(scene, panels, step, **options) for step in shown]
+    size_in = np.max([figure.get_size_inches() for figure in figures], axis=0)  # a legend may grow as agents come
+    frames = []
+    for figure in figures:
+        figure.set_size_inches(size_in)
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    durations_ms = [round(1e3 * scene.spec.step_s * stride)] * (len(frames) - 1) + [LAST_FRAME_MS]
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)
+
+
+def with_its_map(store: Store, scene_id: str) -> Scene:
+    """The whole map holds the lanes' boundaries and marks. A store that lacks it can still be drawn."""
+    scene = store.find(scene_id)
+    try:
+        return store.view(whole_map=True).find(scene_id)
+    except UserError as error:
+        print(f"note: lane boundaries and marks are not drawn: {error}")
+        return scene
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -65,15 +87,18 @@ def main(argv: list[str] | None = None) -> None:
     store = Store(args.features_dir / args.mode)
     files = [PredictionFile(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec) if files else store.spec.horizon
-    titles = ["/".join(path.parts[-2:]) for path in args.predictions]
+    titles = args.titles or ["/".join(path.parts[-2:]) for path in args.predictions]
+    if len(titles) != len(files):
+        raise UserError(f"--titles has {len(titles)} titles for {len(files)} files of --predictions. Give one each.")
+    options = {name: getattr(args, name) for name in _OPTIONS}
     for rank, scene_id in enumerate(worst_scenes(store, files, args.worst) if args.worst else [args.scene], 1):
-        scene = crop(store.find(scene_id), *horizon)
+        scene = crop(with_its_map(store, scene_id), *horizon)
         forecasts = [file.forecast(scene_id, scene.tracks.ids[0], horizon.pred_len) for file in files]
         path = args.output
         if args.worst:
             short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
             path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
-        save(scene, list(zip(titles, forecasts, strict=True)), path)
+        save(scene, list(zip(titles, forecasts, strict=True)), path, **options)
         print(path)
 
 

@@ -26,6 +26,12 @@ def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
     return number
 
 
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("must be a number above 0")
+    return float(text)
+
+
 def _share(text: str) -> float:
     if not 0 < float(text) < 1:
         raise argparse.ArgumentTypeError("must be a number between 0 and 1")
@@ -180,6 +186,14 @@ def visualize_flags() -> argparse.ArgumentParser:
     add = parser.add_argument_group("figure").add_argument
     add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
     add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")
+    add("--titles", nargs="+", default=[], metavar="TEXT", help="one for each file; default: its path")
+    add("--title", metavar="TEXT", help="above all panels, or '' for none; default: the scene's id")
+    add("--no_errors", action="store_false", dest="errors", help="do not say how far off each forecast is")
+    add("--inches", type=_positive, default=6, metavar="WIDTH", help="of a panel; default: %(default)s")
+    add("--zoom", type=_positive, default=1, metavar="TIMES", help="2 is closer and 0.5 wider; default: %(default)s")
+    add("--heading_up", action="store_true", help="turn the scene so that the focal agent heads up")
+    add("--other_modes", type=_at_least(0), default=3, metavar="N", help="of each other agent; default: %(default)s")
+    add("--world_panels", type=_at_least(1), default=0, metavar="N", help="a panel each for a joint file's N worlds")
     return parser
 
 
