@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from data.map_batch import MapBatch
 from data.spec import Spec
+from utils.errors import some
+from utils.printing import by_shapes, described, shapes
 from utils.tensors import map_leaves
 
 
@@ -29,6 +31,8 @@ class Paths:
     z: Tensor | None = None  # [scenes, agents, steps]
     size: Tensor | None = None  # [scenes, agents, steps, 3]
     time_s: Tensor | None = None  # [scenes, steps]: seconds from now, by the source's own clock
+
+    __repr__ = by_shapes
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,22 @@ class Batch:
     map: MapBatch | None = field(default=None, kw_only=True)  # for a model that asks for the whole map
     source_type: Tensor | None = field(default=None, kw_only=True)  # [scenes, agents]: a place in `spec.agent_types`
     extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # or @dataclass would write one that prints it all
+
+    def __repr__(self) -> str:
+        usual = {one.name for one in fields(Batch)}
+        added = self.extras | {name: value for name, value in vars(self).items() if name not in usual}
+        others = {"lane_xy": self.lane_xy, "lane_links": self.lane_links, "targets": self.targets, "map": self.map}
+        lines = [
+            f"observed: {shapes(vars(self.observed))}",
+            f"future: {shapes(vars(self.future))}",
+            shapes(others),
+            f"added: {shapes(added)}" if added else "",
+        ]
+        return described(self, f"of {len(self)} scenes on {self.origin.device}: {some(self.ids, 2)}", lines)
 
     def __len__(self) -> int:
         return len(self.ids)

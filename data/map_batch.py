@@ -11,6 +11,7 @@ from data.road_map import ABSENT, RoadMap, Signal
 from data.scene import Scene
 from utils.geometry import length, points_along
 from utils.padding import numbered, pad
+from utils.printing import by_shapes
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class MapBatch:
     signal_element: Tensor  # [scenes, signals]
     signal_state: Tensor  # [scenes, signals, observed steps] of Signal: a model must not see their future
     signal_xy: Tensor  # [scenes, signals, 2], where traffic stops, in metres from the origin
+
+    __repr__ = by_shapes
 
     def resampled(self, count: int) -> Tensor:
         """Every line as `count` points, evenly along its length on the ground: [scenes, lines, count, 2]."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from utils.printing import described, shapes
+
 ABSENT = -1  # in place of a row or a point number that does not exist
 
 
@@ -107,6 +109,11 @@ class RoadMap:
     links: Links
     signals: Signals
     city_elements: np.ndarray | None = None  # where this is a part of a city's map: its elements' rows there
+
+    def __repr__(self) -> str:
+        tables = {"elements": self.elements, "lines": self.lines, "links": self.links, "signals": self.signals}
+        lines = [f"{name}: {shapes(vars(table))}" for name, table in tables.items()]
+        return described(self, f"of {len(self.elements.ids)} elements", lines)
 
     def line(self, element: int, part: Part) -> np.ndarray | None:
         """The points of one of an element's lines, [points, 3], or None if the source does not give it."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,12 +13,16 @@ import numpy as np
 
 from data.road_map import RoadMap
 from data.spec import SPECS, Spec, find_spec
-from data.vocabulary import AGENT_CHOICES, PIECE_POINTS, Flag, Role
+from data.vocabulary import AGENT_CHOICES, PIECE_POINTS, Flag, Kind, Role
 from utils.errors import UserError, nearest
 from utils.masks import last_seen
+from utils.printing import by_shapes, described
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
+
+    from evaluation.forecast import Forecast
 
 SERIES = ("valid", "xy", "heading", "velocity", "xy_remainder", "z", "size")  # the fields of `Tracks` that have steps
 DETAILS = ("source_type", "xy_remainder", "z", "size")  # those that come and go with the whole map
@@ -51,6 +57,8 @@ class Tracks:
                 warnings.warn(f"{name} is {values.shape} for tracks of {self.valid.shape}; left out", stacklevel=3)
                 object.__setattr__(self, name, None)
 
+    __repr__ = by_shapes
+
     def take(self, index: np.ndarray) -> Tracks:
         values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
         return replace(self, **{name: value[index] for name, value in values.items() if value is not None})
@@ -73,6 +81,8 @@ class Lanes:
     def __post_init__(self) -> None:
         if self.xy.shape[1:] != (PIECE_POINTS, 2) or self.flags.shape != (len(self.xy), len(Flag)):
             raise ValueError(f"lanes have xy of {self.xy.shape} and flags of {self.flags.shape}")
+
+    __repr__ = by_shapes
 
     def around(self, origin: np.ndarray, pieces: np.ndarray, core: int) -> Lanes:
         """Some pieces of a city's lanes, measured from a scene's origin."""
@@ -110,6 +120,27 @@ class Scene:
         if self.timestamps_s is not None and len(self.timestamps_s) != self.spec.steps:
             warnings.warn(f"{len(self.timestamps_s)} timestamps for {self.spec.steps} steps; left out", stacklevel=3)
             object.__setattr__(self, "timestamps_s", None)
+
+    def __repr__(self) -> str:
+        kinds = Counter(Kind(kind).name.lower() for kind in self.tracks.kind.tolist())
+        census = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+        future = "known" if self.labelled else "not known"
+        whole_map = "not read" if self.map is None else f"{len(self.map.elements.ids)} elements"
+        lines = [
+            f"tracks: {census}; the focal one is {self.tracks.ids[0]}, and its future is {future}",
+            f"lanes: {len(self.lanes.xy)} pieces; drivable: {len(self.drivable)}; crossings: {len(self.crossings)}",
+            f"map: {whole_map}; origin: ({self.origin[0]:.1f}, {self.origin[1]:.1f}) in {self.city or 'its own frame'}",
+        ]
+        return described(self, f"{self.id} of {self.spec}", lines)
+
+    def plot(self, forecast: Forecast | Mapping[str, Forecast] | None = None, **options: Any) -> Figure:
+        """A figure with one forecast, or with a panel for each of several, by title.
+
+        `evaluation.plot.draw` lists the options.
+        """
+        from evaluation.plot import plot
+
+        return plot(self, forecast, **options)
 
     @property
     def obs_len(self) -> int:

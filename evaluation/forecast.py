@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from utils.errors import UserError, some
+from utils.printing import described, shapes
 
 FOCAL = ""  # the id of the only track in an Argoverse 1 submission, which names none
 
@@ -26,6 +27,17 @@ class Forecast:
     def __post_init__(self) -> None:
         if self.joint and (np.abs(self.prob - self.prob[:1]) > 0).any():  # NaN passes: it is reported as such
             raise UserError(f"the forecast for scene {self.scene_id} is joint, but its agents' probabilities differ.")
+
+    def __repr__(self) -> str:
+        agents, modes = self.prob.shape
+        first = [f"{prob:.2f}" for prob in self.prob[:1].ravel()]
+        lines = [
+            f"track_ids: {some(self.track_ids, 2)}",
+            shapes({"xy": self.xy, "prob": self.prob, "error_m": self.error_m}),
+            f"the first agent's probabilities: {some(first)}",
+        ]
+        heading = f"for scene {self.scene_id}: {agents} agents, {modes} {'worlds' if self.joint else 'modes'}"
+        return described(self, heading, lines)
 
     @property
     def is_finite(self) -> bool:

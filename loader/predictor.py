@@ -1,10 +1,11 @@
 """Forecasts from other code."""
 
+import itertools
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from utils.errors import UserError
 from utils.moved import current_name
 
 _OUR_DATASET = "data.dataset:SceneDataset"
+BATCH_SIZE = 16
 
 
 class Predictor:
@@ -63,14 +65,34 @@ class Predictor:
         loader.set_resume(path)
         return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)
 
-    def predict(self, scene: Scene, agents: str = "all") -> Forecast:
-        """In the city frame, the focal agent first. `agents` is `focal`, `scored`, `complete` or `all`."""
-        return self.predict_batch([scene], agents)[0]
+    @overload
+    def predict(self, scene: Scene, agents: str = ...) -> Forecast: ...
+
+    @overload
+    def predict(self, scene: Iterable[Scene], agents: str = ..., batch_size: int = ...) -> list[Forecast]: ...
+
+    def predict(
+        self, scene: Scene | Iterable[Scene], agents: str = "all", batch_size: int = BATCH_SIZE
+    ) -> Forecast | list[Forecast]:
+        """In the city frame, the focal agent first. `agents` is `focal`, `scored`, `complete` or `all`.
+
+        Many scenes, such as a list or a whole `Store`, give a list in their order, and are read a batch at a time.
+        """
+        if isinstance(scene, Scene):
+            return self.predict_batch([scene], agents)[0]
+        if batch_size < 1:
+            raise UserError(f"batch_size is {batch_size}. It must be at least 1.")
+        forecasts: list[Forecast] = []
+        waiting = iter(scene)
+        while scenes := list(itertools.islice(waiting, batch_size)):
+            forecasts += self.predict_batch(scenes, agents)
+        return forecasts
 
     __call__ = predict
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
+        """All in one batch."""
         if not scenes:
             return []
         return split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
@@ -108,6 +130,8 @@ class Predictor:
         return batch_of([scene_list[i] for i in range(len(scenes))], agents) if batch is None else batch
 
     def _fitted(self, scene: Scene) -> Scene:
+        if not isinstance(scene, Scene):
+            raise UserError(f"a Predictor takes scenes, not a {type(scene).__name__}. Scene.from_path reads a file.")
         if not (scene.spec.serves(self.spec) if self.spec else scene.spec.horizon == self.horizon):
             model = self.spec or f"{self.horizon.obs_len} steps observed and {self.horizon.pred_len} predicted"
             raise UserError(

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -120,6 +120,9 @@ class Store:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Scene]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Scene:
         index = range(len(self))[index]
