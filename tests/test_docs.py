@@ -4,10 +4,13 @@ import importlib
 import os
 import re
 import shlex
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from data.store import Store
 from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
 from utils import flags
 
@@ -26,10 +29,49 @@ def commands(block):
         yield script, [os.path.expanduser(word) for word in shlex.split(rest.removesuffix("&"), comments=True)]
 
 
+def expanded_commands(block):
+    """Likewise, after a real shell has run the block's loops and expanded its patterns. No program is started."""
+    note_python = r"""PATH=; python() { printf '%s\0' "$@"; echo; }"""
+    printed = subprocess.check_output([shutil.which("bash"), "-ec", f"{note_python}\n{block}"], text=True)
+    for line in printed.splitlines():
+        words = line.split("\0")[:-1]
+        script = next(place for place, word in enumerate(words) if word.endswith(".py"))
+        yield words[script].removesuffix(".py"), words[script + 1 :]
+
+
 def shortened(words):
     """Flags that cut a training command down to one epoch, and our own models to a tiny size."""
-    models = [model for model in ("routecast", "lanecast") if any(f"config.{model}_" in word for word in words)]
+    config = words[words.index("--adv_cfg_path") + 1] if "--adv_cfg_path" in words else ""
+    models = [model for model in ("routecast", "lanecast") if f"{model}_" in config]
     return ["--train_epochs", "1", *(["--set", *TINY[models[0]]] if models else [])]
+
+
+def run_pages(pages):
+    names = {}
+    for language, block in (block for page in pages for block in blocks(ROOT / page)):
+        if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
+            Path(file[1]).write_text(block)
+        elif language == "python":
+            exec(block, names)
+        elif language == "bash":
+            for script, words in expanded_commands(block):
+                assert not importlib.import_module(script).main(words + (shortened(words) if script == "train" else []))
+
+
+def test_an_idea_becomes_a_table_over_three_seeds_and_a_figure(features, tmp_path, monkeypatch, no_figures):
+    monkeypatch.chdir(tmp_path)
+    Path("features").symlink_to(features)
+    run_pages(["docs/paper.md"])
+    rows = [line.split(" & ") for line in Path("table.tex").read_text().splitlines() if " & " in line]
+    assert [row[:2] for row in rows[1:3]] == [["Routecast", "3"], ["with noise", "3"]]
+    errors = [
+        [read_json(path)["minfde_k"] for path in Path().glob(f"results/noise{m}-*/metrics.json")] for m in (0, 0.05)
+    ]
+    assert len({*errors[0], *errors[1]}) == 6  # both the seed and the idea have an effect
+    for row, of_seeds in zip(rows[1:3], errors, strict=True):
+        assert f"{sum(of_seeds) / 3:.3f}" in row[3]
+    (figure,) = Path().glob("figure-01-*.pdf")
+    assert figure.stem.removeprefix("figure-01-") in Store("features/av1/val").positions
 
 
 @pytest.mark.skipif(not EXPORTS_ANY_MODEL, reason="this PyTorch cannot export the manual's model")
@@ -40,15 +82,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     for number in "12":
         (tmp_path / f"argoverse{number}").symlink_to(raw / f"av{number}")
     write_pedestrians(tmp_path / "eth_ucy")
-    names = {}
-    for language, block in (block for page in PAGES for block in blocks(ROOT / page)):
-        if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
-            Path(file[1]).write_text(block)
-        elif language == "python":
-            exec(block, names)
-        elif language == "bash":
-            for script, words in commands(block):
-                assert not importlib.import_module(script).main(words + (shortened(words) if script == "train" else []))
+    run_pages(PAGES)
     assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "routecast.onnx", "runs/damped/best.tar"))
     drones = read_json(Path("results/drones/metrics.json"))
     assert (drones["agents"], drones["k"]) == (30, 3) and Path("flight.png").exists()
@@ -58,7 +92,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page):
     for language, block in blocks(page):
-        for script, words in commands(block) if language in ("bash", "sh") else ():
+        for script, words in {"bash": expanded_commands, "sh": commands}.get(language, lambda _: ())(block):
             getattr(flags, f"{script}_flags")().parse_args(words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
