@@ -35,7 +35,8 @@ def main(argv: list[str] | None = None) -> None:
 
     scene = next(iter(json.loads((baseline / "report.json").read_bytes())["worst"]))
     files = [part / "predictions.parquet" for part in (baseline, scores)]
-    run("visualize", *common[:2], "--scene", scene, "--predictions", *files, "--output", folder / "demo.png")
+    panels = ("--predictions", *files, "--titles", "Constant velocity", "Routecast")
+    run("visualize", *common[:2], "--scene", scene, *panels, "--output", folder / "demo.png")
 
     theirs, ours = (json.loads((part / "metrics.json").read_bytes()) for part in (baseline, scores))
     print(f"\n{ours['scenes']} scenes that the model has not seen\n{'':<14}{'Routecast':>10}{'constant velocity':>20}")

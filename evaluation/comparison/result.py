@@ -15,6 +15,7 @@ from evaluation.scene_totals import TOTALS_FILE, SceneTotals, read_totals
 from utils.errors import UserError
 
 _FIRST_RELEASES_K = 6  # its reports name no K
+_WAY_OUT = "eval.py --predictions scores the folder's predictions.parquet again."
 _ID_COLUMNS = {"scenario_id": str, "track_id": str}
 
 
@@ -67,7 +68,7 @@ def _read_scenes(folder: Path, report: dict[str, Any], values: dict[str, float])
         if name in values and counts.any() and np.isclose(sums.sum() / counts.sum(), values[name])
     }
     if has_totals and len(agreeing) < len(scenes.totals):
-        raise UserError(f"{path} does not add up to the report.json beside it. Run eval.py again.")
+        raise UserError(f"{path} does not add up to the report.json beside it. {_WAY_OUT}")
     return SceneTotals(scenes.scene_ids, agreeing, scenes.futures)
 
 
@@ -88,6 +89,6 @@ def _reading(path: Path) -> Iterator[None]:
     except UserError:
         raise
     except KeyError as error:
-        raise UserError(f"{path} is not as eval.py wrote it: it lacks {error}.") from error
+        raise UserError(f"{path} is not as eval.py wrote it: it lacks {error}. {_WAY_OUT}") from error
     except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{path} is not as eval.py wrote it: {error}") from error
+        raise UserError(f"{path} is not as eval.py wrote it ({error}). {_WAY_OUT}") from error

@@ -12,7 +12,7 @@ from data.vocabulary import Kind, Role
 from evaluation.figure.canvas import Canvas, Layer, Legend
 from evaluation.figure.view import heading, turn
 
-_FOCAL, _HISTORY, _OTHERS_HISTORY = "#E69F00", "#0072B2", "#4F5D68"
+_FOCAL, _HISTORY = "#E69F00", "#0072B2"
 _TRUTH: dict[str, Any] = {"color": "black", "linestyle": (0, (2, 1.5))}
 _CAR = np.array([[-0.5, -0.5], [0.32, -0.5], [0.5, 0], [0.32, 0.5], [-0.5, 0.5]])  # in lengths and widths
 _BODIES = {Kind.VEHICLE: ((4.4, 1.9), "#8795A1"), Kind.BUS: ((11.0, 2.6), "#4F5D68")}  # size in metres, and colour
@@ -42,7 +42,7 @@ def draw_agents(canvas: Canvas, scene: Scene, step: int | None, predicted: Itera
 
     histories = [path(agent, 0, min(now, shown)) for agent in (0, *others)]
     canvas.lines(histories[:1], Layer.FOCAL_TRACK, color=_HISTORY, linewidth=2)
-    canvas.lines(histories[1:], Layer.OTHERS_PATH, color=_OTHERS_HISTORY, linewidth=0.8, alpha=0.6)
+    canvas.lines(histories[1:], Layer.OTHERS_PATH, color=_HISTORY, linewidth=0.8, alpha=0.55)
     legend["history"] = Line2D([], [], color=_HISTORY, linewidth=2)
 
     with_truth = (tracks.role <= Role.SCORED) | np.isin(tracks.ids, list(predicted))
