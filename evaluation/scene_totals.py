@@ -39,7 +39,8 @@ def future_checksum(truth: Truth) -> int:
 
 
 def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Mapping[str, int]) -> None:
-    columns = {"scenario_id": scene_ids, "future_checksum": [futures[scene] for scene in scene_ids]}
+    """`futures` has each scene's `future_checksum`. One that it lacks gets 0."""
+    columns = {"scenario_id": scene_ids, "future_checksum": [futures.get(scene, 0) for scene in scene_ids]}
     table = pa.table(columns, metadata={_VERSION_KEY: str(VERSION)})
     for name, (sums, counts) in totals.items():
         table = table.append_column(_SUM + name, pa.array(sums))

@@ -44,7 +44,7 @@ def stand_in_for_the_map(scene):
 
 def test_a_loader_or_its_frame_gives_the_scene_that_the_file_does(raw):
     path = next(raw.glob("av1/val/data/*.csv"))
-    expected, frame = Scene.from_path(path), pd.read_csv(path, float_precision="round_trip")
+    expected, frame = Scene.from_path(path), pd.read_csv(path, converters={"X": float, "Y": float})
     city_map = stand_in_for_the_map(expected)
     from_loader = Scene.from_argoverse(SimpleNamespace(seq_df=frame, current_seq=path), city_map)
     for scene in (from_loader, Scene.from_argoverse(frame, city_map, path.stem)):
