@@ -6,7 +6,7 @@ if __name__ == "__main__":
     compare_flags().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from evaluation.comparison.columns import choose_columns, shared_metrics, usual_metrics
@@ -37,9 +37,8 @@ def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
     return groups
 
 
-def notes_on(summary: Summary, groups: Mapping[str, Sequence[Result]], metrics_were_named: bool) -> list[str]:
+def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bool) -> list[str]:
     """What the table does not show."""
-    results = [result for runs in groups.values() for result in runs]
     notes = [f"{result.folder} is an ensemble of {result.ensemble}" for result in results if result.ensemble > 1]
     shown, shared = [column.key for column in summary.columns], shared_metrics(results)
     if not metrics_were_named:
@@ -76,7 +75,7 @@ def main(argv: list[str] | None = None) -> None:
     if suffix != ".csv":  # which is too wide for a terminal
         print(to_terminal(summary, args.digits), end="\n\n")
     print(caption(summary))
-    for note in notes_on(summary, groups, bool(args.metrics)):
+    for note in notes_on(summary, results, bool(args.metrics)):
         print(f"note: {note}")
     print(f"table: {args.output}")
 

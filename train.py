@@ -161,7 +161,7 @@ class Trainer:
             evaluator.scored(val_set.collate_fn([val_set[0]]))  # which refuses a batch that it cannot read
             scores = SceneScores(evaluator, val_set).scores  # which checks what the metrics need
             known += scores.metric_names
-            rising += [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
+            rising += scores.higher_is_better
             all_known = not has_own_evaluate(evaluator)
         if all_known and not name.endswith("loss"):
             self.check_rank_metric(known)

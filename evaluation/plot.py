@@ -15,7 +15,14 @@ from data.scene import Scene
 from data.window import crop
 from evaluation.figure.agents import draw_agents
 from evaluation.figure.canvas import POINTS_PER_INCH, Canvas, Layer, Legend, SceneFigure, frame
-from evaluation.figure.forecasts import MOST_WORLDS, PROBABILITY_COLOURS, draw_modes, draw_worlds, final_errors_m
+from evaluation.figure.forecasts import (
+    MOST_WORLDS,
+    PROBABILITY_COLOURS,
+    draw_modes,
+    draw_worlds,
+    final_errors_m,
+    world_label,
+)
 from evaluation.figure.road import draw_road
 from evaluation.figure.view import choose_view, has_worlds
 from evaluation.forecast import Forecast
@@ -110,8 +117,8 @@ def _drawings(scene: Scene, panels: Sequence[Panel], world_panels: int) -> list[
         if not (forecast and world_panels and has_worlds(forecast)):
             drawings.append(_Drawing(title, forecast))
             continue
-        for world, prob in enumerate(forecast.prob[0, :world_panels]):
-            world_title = ", ".join(filter(None, [title, f"world {world + 1}: {prob:.0%}"]))
+        for world in range(min(world_panels, forecast.prob.shape[1])):
+            world_title = ", ".join(filter(None, [title, world_label(forecast, world)]))
             drawings.append(_Drawing(world_title, forecast, world))
     if world_panels and all(drawing.world is None for drawing in drawings):
         raise UserError(f"world_panels needs a joint forecast of several agents, and scene {scene.id} has none.")

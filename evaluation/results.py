@@ -134,7 +134,7 @@ class Evaluation:
         print(f"results for {len(self.split.scene_ids)} scenes: {self.folder}")
 
     def _higher_is_better(self, scores: Scores) -> list[str]:
-        keys = [key for metric in scores.metrics if metric.higher_is_better for key in metric.names]
+        keys = scores.higher_is_better
         of_variants = [variant_key(label, key) for label in self.scores for key in keys]
         return [*keys, *of_variants, *getattr(self._evaluator, "higher_is_better", ())]
 

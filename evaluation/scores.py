@@ -62,6 +62,11 @@ class Scores:
     def unlabelled(self) -> list[str]:
         return self.table.unlabelled
 
+    @property
+    def higher_is_better(self) -> list[str]:
+        """The keys for which that is so."""
+        return [name for metric in self.metrics if metric.higher_is_better for name in metric.names]
+
     def add(self, truth: Truth, forecast: Forecast) -> None:
         """The focal and scored agents must have forecasts. Others count if they have one, and are seen to the end."""
         if not truth.valid[0].any():

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from data.vocabulary import Kind, Role
 from evaluation.forecast import FOCAL, Forecast
 from evaluation.truth import Truth
+from utils.tensors import to_ndarray
 
 
 def focal_futures(data: object) -> list[Tensor] | None:
@@ -26,7 +26,8 @@ def focal_futures(data: object) -> list[Tensor] | None:
 
 def truths_and_forecasts(futures: list[Tensor], post_out: dict[str, Any]) -> list[tuple[Truth, Forecast]]:
     """Both stay in the focal agent's frame, which changes no distance."""
-    xy, prob = _to_numpy(post_out["traj_pred"])[..., :2], _to_numpy(post_out["prob_pred"])
+    xy = to_ndarray(post_out["traj_pred"], np.float64)[..., :2]
+    prob = to_ndarray(post_out["prob_pred"], np.float64)
     pairs = []
     for number, future in enumerate(futures):
         truth = Truth(
@@ -34,12 +35,8 @@ def truths_and_forecasts(futures: list[Tensor], post_out: dict[str, Any]) -> lis
             track_ids=[FOCAL],
             kind=np.array([Kind.UNKNOWN]),
             role=np.array([Role.FOCAL]),
-            xy=_to_numpy(future)[None],
+            xy=to_ndarray(future, np.float64)[None],
             valid=np.ones((1, len(future)), bool),
         )
         pairs.append((truth, Forecast(truth.scene_id, [FOCAL], xy[number, None], prob[number, None])))
     return pairs
-
-
-def _to_numpy(values: Tensor) -> np.ndarray:
-    return torch.as_tensor(values).detach().double().cpu().numpy()

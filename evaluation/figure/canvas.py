@@ -64,24 +64,28 @@ class Canvas:
 
     def lines(self, paths: Iterable[np.ndarray], layer: Layer, **style: Any) -> bool:
         """Each path is [points, 2]."""
-        visible = [self.view.turned(path) for path in paths if len(path) > 1 and self.view.meets(path)]
+        visible = self._visible(path for path in paths if len(path) > 1)
         if visible:
             self.axes.add_collection(LineCollection(visible, zorder=layer, **style), autolim=False)
         return bool(visible)
 
     def areas(self, outlines: Iterable[np.ndarray], layer: Layer, **style: Any) -> bool:
         """Each outline is [points, 2]."""
-        visible = [self.view.turned(outline) for outline in outlines if len(outline) and self.view.meets(outline)]
+        visible = self._visible(outline for outline in outlines if len(outline))
         if visible:
             self.axes.add_collection(PolyCollection(visible, zorder=layer, **style), autolim=False)
         return bool(visible)
 
     def points(self, places: Iterable[np.ndarray], layer: Layer, **style: Any) -> bool:
         """Each place is [2]."""
-        visible = [self.view.turned(place) for place in places if self.view.meets(place[None])]
+        visible = self._visible(place[None] for place in places)
         if visible:
-            self.axes.plot(*np.transpose(visible), linestyle="", zorder=layer, **style)
+            self.axes.plot(*np.concatenate(visible).T, linestyle="", zorder=layer, **style)
         return bool(visible)
+
+    def _visible(self, shapes: Iterable[np.ndarray]) -> list[np.ndarray]:
+        """Those that are in view, as they are drawn. Each is [points, 2]."""
+        return [shape for shape in map(self.view.shown, shapes) if shape is not None]
 
 
 def frame(axes: Axes, view: View, inches: float) -> Canvas:

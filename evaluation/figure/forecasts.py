@@ -32,15 +32,18 @@ def draw_modes(canvas: Canvas, scene: Scene, forecast: Forecast, other_modes: in
         canvas.points(path[-1:], Layer.END_POINT, marker="o", color=colour, markersize=5 + 5 * prob, **_WHITE_EDGE)
     legend: Legend = {"forecast": Line2D([], [], color=PROBABILITY_COLOURS(0.35), linewidth=2, marker="o")}
 
-    starts_in_view = np.array([canvas.view.meets(modes[0, :1]) for modes in paths[1:]], bool)
+    starts_in_view = np.array([canvas.view.shown(modes[0, :1]) is not None for modes in paths[1:]], bool)
     others = paths[1:][starts_in_view, :other_modes]  # a path from outside would have no agent to belong to
     best, rest = others[:, :1], others[:, 1:]
     rest_label = "others' mode 2" if rest.shape[1] == 1 else f"others' modes 2 to {1 + rest.shape[1]}"
-    rest_style = {"color": _OTHERS_REST, "linewidth": 0.7, "marker": "o", "markersize": 3.5}
-    best_style = {"color": _OTHERS_BEST, "linewidth": 1.1, "marker": "o", "markersize": 4.5}
-    of_rest = _draw_paths(canvas, rest, Layer.OTHERS_PATH, rest_label, rest_style)
-    of_best = _draw_paths(canvas, best, Layer.OTHERS_PATH, "others' likeliest mode", best_style)
-    return legend | of_best | of_rest
+    rest_style: dict[str, Any] = {"color": _OTHERS_REST, "linewidth": 0.7, "marker": "o", "markersize": 3.5}
+    best_style: dict[str, Any] = {"color": _OTHERS_BEST, "linewidth": 1.1, "marker": "o", "markersize": 4.5}
+    shows_rest = _draw_paths(canvas, rest, Layer.OTHERS_PATH, rest_style)
+    if _draw_paths(canvas, best, Layer.OTHERS_PATH, best_style):
+        legend["others' likeliest mode"] = Line2D([], [], **best_style)
+    if shows_rest:
+        legend[rest_label] = Line2D([], [], **rest_style)
+    return legend
 
 
 def draw_worlds(canvas: Canvas, scene: Scene, forecast: Forecast, worlds: Sequence[int]) -> Legend:
@@ -50,22 +53,25 @@ def draw_worlds(canvas: Canvas, scene: Scene, forecast: Forecast, worlds: Sequen
     for world in reversed(worlds):  # the most probable on top
         place = world % MOST_WORLDS
         look: dict[str, Any] = {"color": _WORLD_COLOURS[place], "marker": _WORLD_MARKERS[place]}
-        chance = f"world {world + 1}: {forecast.prob[0, world]:.0%}"
-        _draw_paths(canvas, paths[1:, world], Layer.OTHERS_PATH, chance, look | {"linewidth": 1.1, "markersize": 5})
-        _draw_paths(canvas, paths[:1, world], Layer.FOCAL_PATH, chance, look | {"linewidth": 2, "markersize": 7})
-        samples.append((chance, Line2D([], [], linewidth=1.5, markersize=5, **look)))
+        _draw_paths(canvas, paths[1:, world], Layer.OTHERS_PATH, look | {"linewidth": 1.1, "markersize": 5})
+        _draw_paths(canvas, paths[:1, world], Layer.FOCAL_PATH, look | {"linewidth": 2, "markersize": 7})
+        samples.append((world_label(forecast, world), Line2D([], [], linewidth=1.5, markersize=5, **look)))
     return dict(reversed(samples))
 
 
-def _draw_paths(canvas: Canvas, paths: np.ndarray, layer: Layer, label: str, style: dict[str, Any]) -> Legend:
-    """Paths, [..., steps, 2], each with a marker at its end."""
+def world_label(forecast: Forecast, world: int) -> str:
+    return f"world {world + 1}: {forecast.prob[0, world]:.0%}"
+
+
+def _draw_paths(canvas: Canvas, paths: np.ndarray, layer: Layer, style: dict[str, Any]) -> bool:
+    """Paths, [..., steps, 2], each with a marker at its end. Returns whether any is in view."""
     paths = paths.reshape(-1, *paths.shape[-2:])
     colour = style["color"]
     has_lines = canvas.lines(paths, layer, color=colour, linewidth=style["linewidth"])
     end_layer = Layer.END_POINT if layer == Layer.FOCAL_PATH else layer
     marker = {"marker": style["marker"], "markersize": style["markersize"]}
     has_ends = canvas.points(paths[:, -1], end_layer, color=colour, **marker, **_WHITE_EDGE)
-    return {label: Line2D([], [], **style)} if has_lines or has_ends else {}
+    return has_lines or has_ends
 
 
 def final_errors_m(scene: Scene, forecast: Forecast) -> np.ndarray:

@@ -24,14 +24,12 @@ class View:
     radius_m: float  # half of its side
     turn_rad: float  # anticlockwise
 
-    def turned(self, xy: np.ndarray) -> np.ndarray:
-        """[..., 2]."""
-        return turn(xy, self.turn_rad)
-
-    def meets(self, xy: np.ndarray) -> bool:
-        """Whether the box around these points, [points, 2], reaches into the square."""
-        offsets = self.turned(xy) - self.centre
-        return bool((offsets.min(0) < self.radius_m).all() and (offsets.max(0) > -self.radius_m).all())
+    def shown(self, xy: np.ndarray) -> np.ndarray | None:
+        """These points, [points, 2], after the turn; or None if the box around them lies outside the square."""
+        turned = turn(xy, self.turn_rad)
+        offsets = turned - self.centre
+        meets = (offsets.min(0) < self.radius_m).all() and (offsets.max(0) > -self.radius_m).all()
+        return turned if meets else None
 
 
 def turn(xy: np.ndarray, angle_rad: float) -> np.ndarray:
