@@ -15,8 +15,7 @@ from data.dataset import SceneDataset
 from data.spec import AV2
 from data.store import Store
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
-from evaluation.from_files import from_files
-from evaluation.predictions import PredictionFile
+from evaluation.from_files import from_files, is_interactive, open_predictions
 from evaluation.report import table
 from evaluation.results import SCORE_FILES as SCORE_FILES  # a released name
 from evaluation.results import Evaluation
@@ -42,9 +41,9 @@ def score_files(args: Namespace, world: World) -> None:
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
     for name in store.spec.class_names if store and args.shipped_only else ():
         require_shipped(name, args.features_dir)
-    files = [PredictionFile(path) for path in args.predictions]
+    files = [open_predictions(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec if store else AV2)
-    split = Split(store, args.labels, args.agents, args.allow_partial, horizon)
+    split = Split(store, args.labels, args.agents, args.allow_partial, horizon, is_interactive(files))
     for file in files:
         split.match(file)
     evaluator = TrajPredictionEvaluator({})
@@ -84,7 +83,7 @@ def score_models(args: Namespace, world: World) -> None:
     if not world.is_main:
         deque(items, maxlen=0)
         return
-    evaluation = Evaluation(args, split, evaluator.miss_thres, evaluator)
+    evaluation = Evaluation(args, split, evaluator.miss_thres, evaluator, models.parameters)
     standard = evaluator.new_scores(spec, "scored").metric_names
     added = {name: value for name, value in own_values.items() if name not in standard}
     evaluation.run(items, lambda: models.facts() | origin | ({"evaluator": added} if added else {}))

@@ -32,7 +32,7 @@ from utils.param_groups import group_parameters
 from utils.scheduler_replay import RunPlan
 
 SKIPS_IN_A_ROW = {"fp32": 10, "bf16": 10, "fp16": 30}  # fp16 skips steps while it finds its loss scale
-SHOWN = ("loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k")
+SHOWN = ("loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k", "min_ade", "miss_rate", "mean_average_precision")
 
 
 class Trainer:

@@ -15,7 +15,9 @@ from PIL import Image
 
 from data.scene import Scene
 from data.store import Store
+from data.tracks import with_pair_as_targets
 from data.window import crop
+from evaluation.from_files import is_interactive, open_predictions
 from evaluation.metrics.displacement import Displacement
 from evaluation.plot import Panel, draw
 from evaluation.predictions import PredictionFile
@@ -34,7 +36,7 @@ ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
 def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> list[str]:
     if not files or not store.labelled:
         raise UserError("--worst needs --predictions, and a split with labels.")
-    split = Split(store, None, None, allow_partial=True, horizon=files[0].horizon(store.spec))
+    split = Split(store, None, None, True, files[0].horizon(store.spec), files[0].interactive)
     scores = Scores(split.spec, joint=False, metric_types=[Displacement])
     split.match(files[0])
     for note in split.notes:
@@ -85,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.output.suffix.lower() not in SUFFIXES:
         raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
     store = Store(args.features_dir / args.mode)
-    files = [PredictionFile(path) for path in args.predictions]
+    files = [open_predictions(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec) if files else store.spec.horizon
     titles = args.titles or ["/".join(path.parts[-2:]) for path in args.predictions]
     if len(titles) != len(files):
@@ -93,6 +95,8 @@ def main(argv: list[str] | None = None) -> None:
     options = {name: getattr(args, name) for name in _OPTIONS}
     for rank, scene_id in enumerate(worst_scenes(store, files, args.worst) if args.worst else [args.scene], 1):
         scene = crop(with_its_map(store, scene_id), *horizon)
+        if is_interactive(files):
+            scene = with_pair_as_targets(scene)
         forecasts = [file.forecast(scene_id, scene.tracks.ids[0], horizon.pred_len) for file in files]
         path = args.output
         if args.worst:

@@ -64,6 +64,7 @@ class Batch:
     spec: Spec | None = field(default=None, kw_only=True)
     map: MapBatch | None = field(default=None, kw_only=True)  # for a model that asks for the whole map
     source_type: Tensor | None = field(default=None, kw_only=True)  # [scenes, agents]: a place in `spec.agent_types`
+    lane_signal: Tensor | None = field(default=None, kw_only=True)  # [scenes, pieces]: the last `Signal` seen
     extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -55,6 +55,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
         core_agents=tuple(int(np.count_nonzero(one.core)) for one in tracks),
         core_pieces=tuple(one.core for one in lanes),
         spec=scenes[0].spec,
+        lane_signal=pad([scene.present_signals() for scene in scenes]) if scenes[0].spec.has_signals else None,
     )
     maps = [scene.map for scene in scenes if scene.map is not None]
     if len(maps) < len(scenes):
@@ -80,11 +81,12 @@ def _paths(tracks: Sequence[Tracks], steps: slice) -> Paths:
 
 def _with_details(paths: Paths, scenes: Sequence[Scene], steps: slice) -> Paths:
     tracks = [scene.tracks for scene in scenes]
+    size = _series(tracks, "size", steps)
     return replace(
         paths,
         xy_remainder=_series(tracks, "xy_remainder", steps),
         z=_series(tracks, "z", steps),
-        size=_series(tracks, "size", steps),
+        size=None if size is None else size * paths.valid[..., None],
         time_s=torch.from_numpy(np.array([_seconds_from_now(scene)[steps] for scene in scenes], np.float32)),
     )
 

@@ -1,11 +1,13 @@
 """From polylines to lane pieces, for all the lanes of a map at once."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from data import limits
 from data.links import links_by_position
+from data.road_map import ABSENT, Link, RoadMap
 from data.scene import Lanes
 from data.spec import DataSet, Spec, find_spec
 from data.vocabulary import PIECE_POINTS, Flag
@@ -66,19 +68,39 @@ def scene_lanes(
     With no `links` at all, lanes are linked where one ends at another's start.
     """
     if not len(centrelines):
-        xy = np.zeros((0, PIECE_POINTS, 2), np.float32)
-        return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0)
+        return no_lanes()
     limits.at_most(limits.SCENE_LANES, len(centrelines), "lanes")
     lines = Polylines(np.concatenate(list(centrelines)), [len(line) for line in centrelines])
     links = list(links)
     lanes, lane = cut_lanes(lines, flags, links, data_ver)
-    piece_links = lanes.links
     if not links:
-        found = links_by_position(lanes.xy)
-        before, after = found.T
-        is_known = (lane[before] == lane[after]) & (after == before + 1)
-        piece_links = np.concatenate([piece_links, found[~is_known]])
-    return Lanes(lanes.xy.astype(np.float32), lanes.flags, piece_links, lanes.core)
+        lanes = linked_by_position(lanes, lane)
+    return replace(lanes, xy=lanes.xy.astype(np.float32))
+
+
+def no_lanes() -> Lanes:
+    xy = np.zeros((0, PIECE_POINTS, 2), np.float32)
+    return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0)
+
+
+def linked_by_position(pieces: Lanes, lane: np.ndarray) -> Lanes:
+    """Add a link wherever one piece ends at another's start. lane: [pieces], as from `cut_lanes`."""
+    found = links_by_position(pieces.xy)
+    before, after = found.T
+    is_known = (lane[before] == lane[after]) & (after == before + 1)
+    return replace(pieces, links=np.concatenate([pieces.links, found[~is_known]]))
+
+
+def lane_links(road_map: RoadMap, lanes: np.ndarray) -> list[tuple[int, int]]:
+    """Which of these elements of a map follows which, as pairs of places in `lanes`."""
+    links = road_map.links
+    place = np.full(len(road_map.elements.ids) + 1, ABSENT)  # the spare entry maps ABSENT to itself
+    place[lanes] = np.arange(len(lanes))
+    pairs = place[np.stack([links.element, links.other], 1)]
+    inside = (pairs != ABSENT).all(1)
+    successors = pairs[inside & (links.kind == Link.SUCCESSOR)].tolist()
+    predecessors = pairs[inside & (links.kind == Link.PREDECESSOR), ::-1].tolist()
+    return [(before, after) for before, after in successors + predecessors]
 
 
 def plain_lane_flags(count: int, spec: Spec) -> np.ndarray:

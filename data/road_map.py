@@ -97,7 +97,7 @@ class Links:
 
 @dataclass(frozen=True)
 class Signals:
-    element: np.ndarray  # [signals]: the lane that each controls
+    element: np.ndarray  # [signals]: the lane that each controls, or ABSENT if it lies outside this map
     state: np.ndarray  # [signals, steps] of Signal
     stop_xyz: np.ndarray  # [signals, 3] float64, in the city frame
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from data.road_map import RoadMap
+from data.road_map import RoadMap, Signal
 from data.spec import SPECS, Spec, find_spec
 from data.vocabulary import AGENT_CHOICES, PIECE_POINTS, Flag, Kind, Role
 from utils.errors import UserError, nearest
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from evaluation.forecast import Forecast
 
 SERIES = ("valid", "xy", "heading", "velocity", "xy_remainder", "z", "size")  # the fields of `Tracks` that have steps
-DETAILS = ("source_type", "xy_remainder", "z", "size")  # those that come and go with the whole map
+DETAILS = ("source_type", "xy_remainder", "z", "size", "of_interest", "difficulty")  # these come with the whole map
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Tracks:
     source_type: np.ndarray | None = None  # [agents] of str, such as "riderless_bicycle"
     xy_remainder: np.ndarray | None = None  # [agents, steps, 2]: what float32 lost; origin + xy + this is the file's
     z: np.ndarray | None = None  # [agents, steps] in metres, in the city frame
-    size: np.ndarray | None = None  # [agents, steps, 3]: length, width and height in metres
+    size: np.ndarray | None = None  # [agents, steps, 3]: length, width and height in metres; may be set where not valid
+    of_interest: np.ndarray | None = None  # [agents]; whether it is one of the pair that the source says interact
+    difficulty: np.ndarray | None = None  # [agents]: the source's own level for a scored agent, or 0
 
     def __post_init__(self) -> None:
         if self.xy.shape != (len(self.ids), self.valid.shape[1], 2):
@@ -77,10 +79,13 @@ class Lanes:
     flags: np.ndarray  # [pieces, Flag]
     links: np.ndarray  # [links, 2]: a piece, and one that follows it
     core: int  # how many pieces a model that pays for every token should keep
+    signal: np.ndarray | None = None  # [pieces, steps] of Signal: that of the stop line where a piece begins
 
     def __post_init__(self) -> None:
         if self.xy.shape[1:] != (PIECE_POINTS, 2) or self.flags.shape != (len(self.xy), len(Flag)):
             raise ValueError(f"lanes have xy of {self.xy.shape} and flags of {self.flags.shape}")
+        if self.signal is not None and len(self.signal) != len(self.xy):
+            raise ValueError(f"lanes have xy of {self.xy.shape} and signals of {self.signal.shape}")
 
     __repr__ = by_shapes
 
@@ -148,7 +153,16 @@ class Scene:
 
     @property
     def labelled(self) -> bool:
-        return bool(self.tracks.valid[0, self.obs_len :].any())
+        """Whether its future is known. Where more than the focal agent is scored, any track's will do."""
+        future = self.tracks.valid[:, self.obs_len :]
+        return bool((future[0] if self.spec.agents == "focal" else future).any())
+
+    def present_signals(self, step: int | None = None) -> np.ndarray:
+        """[pieces] of Signal: each lane piece's last known state, up to the present or to another `step`."""
+        if self.lanes.signal is None:
+            return np.full(len(self.lanes.xy), Signal.UNKNOWN, np.int64)
+        states = self.lanes.signal[:, : self.obs_len if step is None else step + 1]
+        return states[np.arange(len(states)), last_seen(states != Signal.UNKNOWN)].astype(np.int64)
 
     def without_map(self) -> Scene:
         """Without the whole map and the details that come with it. The lane pieces and the polygons stay."""

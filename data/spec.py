@@ -13,6 +13,7 @@ from utils.errors import UserError, nearest
 _ERRORS = "evaluation.metrics.displacement"
 _OFF_ROAD = "evaluation.metrics.road:OffRoad"
 _COMPLIANCE = "evaluation.metrics.road:DrivableAreaCompliance"
+_WAYMO = "evaluation.waymo.metrics"
 _WORLDS = "evaluation.metrics.multi_agent:WorldErrors"
 
 
@@ -40,6 +41,9 @@ class Spec:
     agent_types: tuple[str, ...] = ()
     element_types: tuple[str, ...] = ()
     mark_types: tuple[str, ...] = ()
+
+    has_signals: bool = False  # whether lane pieces have the states of their traffic signals
+    interactive: bool = False  # whether the scored agents are a scene's pair of interest, and are judged together
 
     def __post_init__(self) -> None:
         for name in ("step_s", "piece_length_m", "collision_m"):
@@ -155,7 +159,33 @@ ETH_UCY = Spec(
     only_kind=Kind.PEDESTRIAN.value,
 )
 
-SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY)}
+WAYMO = Spec(
+    name="waymo",
+    step_s=0.1,
+    obs_len=11,
+    pred_len=80,
+    agents="scored",
+    reader="data.readers.waymo.download:Waymo",
+    metrics=(f"{_WAYMO}:WaymoErrors", f"{_WAYMO}:WaymoPrecision", f"{_ERRORS}:Displacement"),
+    submission="evaluation.waymo.submission:WaymoSubmission",
+    piece_length_m=15.0,
+    has_motion=True,
+    has_signals=True,
+    agent_types=("vehicle", "pedestrian", "cyclist", "other"),
+    element_types=("FREEWAY", "SURFACE_STREET", "BIKE_LANE", "ROAD_EDGE_BOUNDARY", "ROAD_EDGE_MEDIAN"),
+    mark_types=(  # in the order of Waymo's numbers, from 1
+        "BROKEN_SINGLE_WHITE",
+        "SOLID_SINGLE_WHITE",
+        "SOLID_DOUBLE_WHITE",
+        "BROKEN_SINGLE_YELLOW",
+        "BROKEN_DOUBLE_YELLOW",
+        "SOLID_SINGLE_YELLOW",
+        "SOLID_DOUBLE_YELLOW",
+        "PASSING_DOUBLE_YELLOW",
+    ),
+)
+
+SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY, WAYMO)}
 HORIZONS = {name: spec.horizon for name, spec in SPECS.items()}
 PIECE_LENGTH_M = {name: spec.piece_length_m for name, spec in SPECS.items()}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from data import limits
-from data.scene import Tracks
+from data.scene import Scene, Tracks
 from data.spec import steps_in
 from data.vocabulary import STEP_S, Horizon, Kind, Role, known_kind
 from utils.errors import UserError, some
@@ -135,6 +135,20 @@ def with_core(tracks: Tracks, near: np.ndarray, obs_len: int) -> Tracks:
     """Mark the core agents, and put them first: those to be scored, and those seen now that are near or the ego."""
     core = (tracks.role <= Role.SCORED) | (tracks.valid[:, obs_len - 1] & (near | tracks.ego))
     return replace(tracks, core=core).take(np.argsort(~core, kind="stable"))
+
+
+def with_pair_as_targets(scene: Scene) -> Scene:
+    """The scene with its pair of interest as its only scored agents. Two scored agents stand for a missing pair."""
+    tracks = scene.tracks
+    is_pair = tracks.role <= Role.SCORED
+    if tracks.of_interest is not None and tracks.of_interest.sum() == 2:
+        is_pair = tracks.of_interest
+    if is_pair.sum() != 2:
+        raise UserError(f"scene {scene.id} names no pair of agents that interact, so it has no interactive scores")
+    role = np.where(is_pair, Role.SCORED, np.maximum(tracks.role, Role.UNSCORED)).astype(np.uint8)
+    role[is_pair.argmax()] = Role.FOCAL
+    tracks = replace(tracks, role=role, core=tracks.core | is_pair).take(np.argsort(~is_pair, kind="stable"))
+    return replace(scene, tracks=tracks, spec=replace(scene.spec, interactive=True))
 
 
 def with_estimated_motion(tracks: Tracks, step_s: float = STEP_S) -> Tracks:

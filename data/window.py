@@ -29,7 +29,8 @@ def window(scene: Scene, first: int, spec: Spec) -> Scene:
         timestamps_s[new] = scene.timestamps_s[old]
     if road_map is not None and len(road_map.signals.state):
         road_map = replace(road_map, signals=replace(road_map.signals, state=moved(road_map.signals.state)))
-    return replace(scene, spec=spec, tracks=tracks, timestamps_s=timestamps_s, map=road_map)
+    lanes = scene.lanes if scene.lanes.signal is None else replace(scene.lanes, signal=moved(scene.lanes.signal))
+    return replace(scene, spec=spec, tracks=tracks, lanes=lanes, timestamps_s=timestamps_s, map=road_map)
 
 
 def crop(scene: Scene, obs_len: int, pred_len: int) -> Scene:

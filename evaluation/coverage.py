@@ -23,7 +23,7 @@ class Coverage:
         """`k` modes were scored; None if there were no labels."""
         notes = []
         if self._any_joint:
-            notes.append("these are joint worlds, so the single-agent metrics are of the focal agent in them")
+            notes.append("these are joint worlds, so the single-agent metrics are of each scored agent alone in them")
         if self.without_forecast:
             counts = f"{len(self.without_forecast)} of the {self._agents} agents that were asked for"
             notes.append(f"{counts} have no forecast: {some(self.without_forecast)}")

@@ -1,12 +1,12 @@
 """95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
-from evaluation.metrics.base import Metric
+from evaluation.metrics.base import Resampler
 from evaluation.scores import Scores, Totals
 
 RESAMPLES = 1000
@@ -43,26 +43,26 @@ def estimates(scores: Scores) -> Estimates:
     found = bootstrap(scores.headline())
     for metric in scores.metrics:
         if not metric.is_mean:
-            found |= _resampled(partial(scores.reduced, metric), scores)
+            found |= _resampled(scores.resampler(metric), scores)
     return found
 
 
 def differences(ours: Scores, theirs: Scores) -> Estimates:
     """Ours minus theirs, paired by scene. Both have the same metrics and the same scenes."""
 
-    def difference(our_metric: Metric, their_metric: Metric, times: np.ndarray | None) -> dict[str, float]:
-        mine, other = ours.reduced(our_metric, times), theirs.reduced(their_metric, times)
+    def difference(our_values: Resampler, their_values: Resampler, times: np.ndarray | None) -> dict[str, float]:
+        mine, other = our_values(times), their_values(times)
         return {name: mine[name] - other[name] for name in mine if name in other}
 
     mine, other = ours.headline(), theirs.headline()
     found = bootstrap({name: (sums - other[name][0], counts) for name, (sums, counts) in mine.items() if name in other})
     for our_metric, their_metric in zip(ours.metrics, theirs.metrics, strict=True):
         if not our_metric.is_mean:
-            found |= _resampled(partial(difference, our_metric, their_metric), ours)
+            found |= _resampled(partial(difference, ours.resampler(our_metric), theirs.resampler(their_metric)), ours)
     return found
 
 
-def _resampled(measure: Callable[[np.ndarray | None], dict[str, float]], scores: Scores) -> Estimates:
+def _resampled(measure: Resampler, scores: Scores) -> Estimates:
     """For any other metric, by reducing its rows again at each draw."""
     drawn = defaultdict(list)
     for times in _draws(len(scores.scene_ids)):

@@ -25,7 +25,7 @@ FOCAL_COLUMN = "is_focal_track"  # of the published labels
 _CHUNK_ROWS = 1024
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     scenes: list[str]
     tracks: list[str]
     prob: np.ndarray  # [rows]
@@ -68,11 +68,7 @@ class PathTable:
         tracks: dict[str, int] = {}
         scene_codes, track_codes, prob = [], [], []
         try:
-            with path.open("rb") as file:
-                is_h5 = file.read(4) == b"\x89HDF"
-            if not is_h5:
-                self.metadata = pq.read_metadata(path).metadata or {}
-            for chunk in _h5_chunks(path) if is_h5 else _parquet_chunks(path, columns):
+            for chunk in self._chunks(columns):
                 self._check(chunk)
                 scene_codes.append(np.array([self.scenes.setdefault(s, len(self.scenes)) for s in chunk.scenes], "i4"))
                 track_codes.append(np.array([tracks.setdefault(t, len(tracks)) for t in chunk.tracks], "i4"))
@@ -92,17 +88,31 @@ class PathTable:
 
     def read(self, scene_id: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """Each track's paths, [rows, steps, 2], and their probabilities, in the file's order."""
+        by_track = self._rows_by_track(scene_id)
+        return {track: (np.array([self._path(r) for r in rows]), self._prob[rows]) for track, rows in by_track.items()}
+
+    def track_ids(self, scene_id: str) -> list[str]:
+        return list(self._rows_by_track(scene_id))
+
+    def _rows_by_track(self, scene_id: str) -> dict[str, list[int]]:
         code = self.scenes[scene_id]
         by_track: dict[str, list[int]] = {}
         for row in self._order[self._starts[code] : self._starts[code + 1]].tolist():
             by_track.setdefault(self._track_ids[self._track[row]], []).append(row)
-        return {track: (np.array([self._path(r) for r in rows]), self._prob[rows]) for track, rows in by_track.items()}
+        return by_track
+
+    def _chunks(self, columns: Sequence[str]) -> Iterator[Chunk]:
+        with self.path.open("rb") as file:
+            if file.read(4) == b"\x89HDF":
+                return _h5_chunks(self.path)
+        self.metadata = pq.read_metadata(self.path).metadata or {}
+        return _parquet_chunks(self.path, columns)
 
     def _path(self, row: int) -> np.ndarray:
         size = self.steps * 2 * np.dtype(np.float64).itemsize
         return np.frombuffer(self._spool.read(row * size, size), np.float64).reshape(-1, 2)
 
-    def _check(self, chunk: _Chunk) -> None:
+    def _check(self, chunk: Chunk) -> None:
         self.steps = self.steps or chunk.xy.shape[1]
         if chunk.xy.shape[1] != self.steps:
             raise UserError(f"scene {chunk.scenes[0]} has paths of {chunk.xy.shape[1]} points, others of {self.steps}")
@@ -113,7 +123,7 @@ class PathTable:
             )
 
 
-def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[_Chunk]:
+def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[Chunk]:
     schema = pq.read_schema(path)
     required = [name for name in (*ID_COLUMNS, *columns) if name != FOCAL_COLUMN]
     require_columns(schema.names, required)
@@ -129,7 +139,7 @@ def _parquet_chunks(path: Path, columns: Sequence[str]) -> Iterator[_Chunk]:
         if (uneven := (lengths != lengths[0, 0]).any(0)).any():
             raise UserError(f"scene {scenes[uneven.argmax()]} has a path that is not {lengths[0, 0]} points long")
         xy = np.stack([np.asarray(batch[name].flatten(), np.float64) for name in columns[:2]], -1)
-        yield _Chunk(scenes, tracks, _weights(batch, columns[2:]), xy.reshape(len(batch), -1, 2))
+        yield Chunk(scenes, tracks, _weights(batch, columns[2:]), xy.reshape(len(batch), -1, 2))
 
 
 def _weights(batch: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
@@ -143,7 +153,7 @@ def _weights(batch: pa.RecordBatch, columns: Sequence[str]) -> np.ndarray:
     )
 
 
-def _h5_chunks(path: Path) -> Iterator[_Chunk]:
+def _h5_chunks(path: Path) -> Iterator[Chunk]:
     import h5py
 
     steps = AV1.pred_len  # the file is Argoverse 1's, and does not say
@@ -158,4 +168,4 @@ def _h5_chunks(path: Path) -> Iterator[_Chunk]:
             if not (rows[..., 0] == np.floor(rows[:, :1, 0])).all():
                 raise UserError(f"its rows do not come in runs of {steps} with one whole sequence id")
             prob = rows[:, 0, 3] if table.shape[1] == 4 else np.ones(len(rows))  # the official writer may omit them
-            yield _Chunk([f"{number:.0f}" for number in rows[:, 0, 0]], [FOCAL] * len(rows), prob, rows[..., 1:3])
+            yield Chunk([f"{number:.0f}" for number in rows[:, 0, 0]], [FOCAL] * len(rows), prob, rows[..., 1:3])

@@ -28,12 +28,18 @@ _GROUP_ROWS = 1024
 _SUM_TOLERANCE = 0.01  # wide enough for probabilities that were rounded
 # What our own files say of themselves, in Parquet's metadata. Each key is optional.
 _JOINT, _DATA_SET, _OBS_LEN = b"lanecast_joint", b"lanecast_data_set", b"lanecast_obs_len"
+_INTERACTIVE = b"lanecast_interactive"
 
 
 class PredictionFile(PathTable):
+    only_targets = False  # whether its format allows no agents but the scored ones
+    allows_copies = False  # whether its format lets a track have the same mode twice
+
     def __init__(self, path: Path) -> None:
         super().__init__(path, COLUMNS)
         self.joint = {b"true": True, b"false": False}.get(self.metadata.get(_JOINT, b""))
+        self.interactive = True if _INTERACTIVE in self.metadata else None  # as in a `Spec`; None if it does not say
+        self.notes: list[str] = []  # on how it was read
 
     def horizon(self, spec: Spec) -> Horizon:
         """The data set's own, unless the file says that it was made from a shorter one."""
@@ -50,7 +56,7 @@ class PredictionFile(PathTable):
             raise UserError(f"{self.path} has no scene {scene_id}. Is it for another split?")
         tracks = self.read(scene_id)
         for track, (paths, chances) in tracks.items():
-            if _has_copies(paths, chances):
+            if not self.allows_copies and _has_copies(paths, chances):
                 raise UserError(
                     f"{self.path} repeats rows of track {track or focal_id} in scene {scene_id}: its {len(chances)} "
                     f"probabilities sum to {chances.sum():g}. The copies would push other modes out. Remove them."
@@ -100,6 +106,8 @@ def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
         yield add
         flush()
         metadata = {} if spec is None else {_DATA_SET: spec.name, _OBS_LEN: str(spec.obs_len)}
+        if spec is not None and spec.interactive:
+            metadata[_INTERACTIVE] = "true"
         if joint_values in ({True}, {False}):
             metadata[_JOINT] = str(joint_values.pop()).lower()
         writer.add_key_value_metadata(metadata)

@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from evaluation.coverage import Coverage
 from evaluation.evaluator import TrajPredictionEvaluator
-from evaluation.from_files import MAIN, Item, from_file
-from evaluation.predictions import PredictionFile, write_predictions
+from evaluation.from_files import MAIN, Item, from_file, open_predictions
+from evaluation.predictions import write_predictions
 from evaluation.report import build_report, format_report, variant_key, write_report
 from evaluation.scene_totals import TOTALS_FILE, future_checksum, write_totals
 from evaluation.scores import Scores
 from evaluation.split import Split
-from evaluation.submission import submission_type, write_submission
+from evaluation.submission import submission_type
 from utils.errors import UserError, some
 from utils.files import new_folder, remove_leftovers
 from utils.locks import FolderLock
@@ -40,18 +40,33 @@ class Evaluation:
     """Takes forecasts one scene at a time, on rank 0, and scores and writes them."""
 
     def __init__(
-        self, args: Namespace, split: Split, miss_m: float, evaluator: TrajPredictionEvaluator | None = None
+        self,
+        args: Namespace,
+        split: Split,
+        miss_m: float,
+        evaluator: TrajPredictionEvaluator | None = None,
+        parameters: int | None = None,
     ) -> None:
-        """`evaluator` brings the config's metrics. Without one, they are the data set's, with misses from `miss_m`."""
+        """`evaluator` brings the config's metrics. Without one, they are the data set's, with misses from `miss_m`.
+
+        `parameters` counts the model's, for a submission that asks.
+        """
         self.args, self.split = args, split
         if not split.labelled and (args.mode != "test" or args.baseline):
             raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
         self.enters_scored = split.agents == "scored" or "focal" not in (split.agents, split.spec.agents)
+        info = dict(getattr(args, "submission_info", ()))
+        if info and not args.submission:
+            raise UserError("--submission_info needs --submission FILE.")
         if args.submission:
             self._check_submission()
-        self.baseline = PredictionFile(args.baseline) if args.baseline else None
+        self.baseline = open_predictions(args.baseline) if args.baseline else None
         if self.baseline:
             split.match(self.baseline)
+        self._submission = None
+        if args.submission:
+            self._submission = submission_type(split.spec)(split.whole_spec, split.scene_ids)
+            split.notes += self._submission.describe(info, parameters)
         evaluator = evaluator or TrajPredictionEvaluator({"miss_thres": miss_m})
         top_k = getattr(args, "top_k", None)
         self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
@@ -72,6 +87,8 @@ class Evaluation:
         spec = self.split.whole_spec
         if self.enters_scored and not submission_type(spec).multi_agent:
             raise UserError(f"{spec.name} has no multi-agent challenge. Write its --submission with --agents focal.")
+        if submission_type(spec).needs_all_scored and self.split.agents not in ("scored", "all"):
+            raise UserError(f"a --submission for {spec.name} holds all the scored agents. Leave out --agents.")
         if self.split.steps != spec.pred_len:
             raise UserError(
                 f"a --submission needs all {spec.pred_len} steps, and only {self.split.steps} are predicted."
@@ -87,9 +104,7 @@ class Evaluation:
         args, split = self.args, self.split
         coverage = Coverage()
         with ExitStack() as files:
-            submit = args.submission and files.enter_context(
-                write_submission(args.submission, split.whole_spec, split.scene_ids)
-            )
+            submit = self._submission and files.enter_context(self._submission.written_to(args.submission))
             write = self.predictions and files.enter_context(write_predictions(self.predictions, split.spec))
             for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
                 forecast = forecasts[MAIN]
@@ -117,6 +132,7 @@ class Evaluation:
                 f"{len(scores.unlabelled)} scenes have no future and are not scored: {some(scores.unlabelled)}"
             )
         if scores and scores.scene_ids:
+            notes += scores.notes()
             about: dict[str, Any] = {"data_set": self._describe_data(), "notes": notes, "left_out": self.split.left_out}
             about["higher_is_better"] = self._higher_is_better(scores)
             report = build_report(scores, self.scores, facts | about)
@@ -147,4 +163,5 @@ class Evaluation:
     def _describe_data(self) -> dict[str, Any]:
         spec, store = self.split.spec, self.split.store
         steps = {"step_s": spec.step_s, "obs_len": spec.obs_len, "pred_len": spec.pred_len}
-        return {"name": spec.name, "variant": store.variant if store else ""} | steps
+        challenge = {"interactive": True} if spec.interactive else {}
+        return {"name": spec.name, "variant": store.variant if store else ""} | steps | challenge

@@ -8,7 +8,7 @@ import numpy as np
 from data.spec import DataSet, find_spec
 from data.vocabulary import Role
 from evaluation.forecast import Forecast
-from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Rules
+from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Resampler, Rules
 from evaluation.score_table import ScoreTable
 from evaluation.truth import MANOEUVRES, Truth, manoeuvre
 from utils.errors import UserError, some
@@ -69,7 +69,7 @@ class Scores:
 
     def add(self, truth: Truth, forecast: Forecast) -> None:
         """The focal and scored agents must have forecasts. Others count if they have one, and are seen to the end."""
-        if not truth.valid[0].any():
+        if not truth.valid[0].any() and not truth.valid[truth.chosen(self.spec.agents)].any():
             self.table.unlabelled.append(truth.scene_id)
             return
         if not forecast.is_finite:
@@ -99,6 +99,8 @@ class Scores:
                 by_agent |= _checked_rows(metric, scored, scored_forecast)
                 continue
             agents = together if metric.multi_agent else headline
+            if not metric.needs_future:
+                agents = agents | (truth.chosen(self.spec.agents) & required)
             if truth.valid[agents].any():
                 by_metric[number] = _checked_rows(metric, *only(agents))
         self.table.add(truth.scene_id, scored.track_ids, by_agent, by_metric)
@@ -127,11 +129,18 @@ class Scores:
 
     def reduced(self, metric: Metric, times: np.ndarray | None = None) -> dict[str, float]:
         """One metric's values. `times`, [scenes], counts each scene so often, as a bootstrap does."""
+        return self.resampler(metric)(times)
+
+    def resampler(self, metric: Metric) -> Resampler:
         columns = self._headline_rows(metric)
-        rows = {
-            name: values if times is None else values.repeat(times[scene]) for name, (values, scene) in columns.items()
-        }
-        return metric.reduce(rows) if any(len(values) for values in rows.values()) else {}
+        rows = {name: values for name, (values, _) in columns.items()}
+        return metric.resampler(rows, {name: scene for name, (_, scene) in columns.items()})
+
+    def notes(self) -> list[str]:
+        notes = []
+        for metric in self.metrics:
+            notes += metric.notes({name: values for name, (values, _) in self._headline_rows(metric).items()})
+        return notes
 
     def values(self) -> dict[str, float]:
         """Every metric. If any forecast was not finite, none of them is."""

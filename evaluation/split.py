@@ -8,6 +8,7 @@ import numpy as np
 from data.scene import Scene
 from data.spec import AV2
 from data.store import Store
+from data.tracks import with_pair_as_targets
 from data.vocabulary import Horizon, Role
 from data.window import crop
 from evaluation.labels import LabelFile
@@ -19,7 +20,10 @@ _MISSING = "missing from"
 
 
 class Split:
-    """`horizon` crops the scenes. Without a store they are Argoverse 2's, whose labels are the only published ones."""
+    """`horizon` crops the scenes. Without a store they are Argoverse 2's, whose labels are the only published ones.
+
+    `interactive` says whether each scene's pair of interest is scored, together. By default the store does.
+    """
 
     def __init__(
         self,
@@ -28,9 +32,13 @@ class Split:
         agents: str | None,
         allow_partial: bool = False,
         horizon: Horizon | None = None,
+        interactive: bool | None = None,
     ) -> None:
         self.store, self.allow_partial = store, allow_partial
         self.whole_spec = store.spec if store else AV2
+        if store and interactive not in (None, store.spec.interactive):
+            self.whole_spec = replace(store.spec, interactive=bool(interactive))
+            store.read_whole_map()  # which names the pairs
         self.spec = self.whole_spec.cropped(*horizon or self.whole_spec.horizon)
         self.agents = agents or self.spec.agents
         self.data_ver, self.steps = self.spec.name, self.spec.pred_len
@@ -69,7 +77,7 @@ class Split:
         if messages and not (self.allow_partial and self.scene_ids):
             way_out = "Add --allow_partial to score the rest" if self.scene_ids else "Is --mode the right split?"
             raise UserError(f"{'; '.join(messages)}. {way_out}")
-        self.notes += messages
+        self.notes += messages + getattr(file, "notes", [])
         self.left_out |= found
 
     @property
@@ -80,7 +88,8 @@ class Split:
 
     def scene(self, scene_id: str) -> Scene:
         assert self.store is not None
-        return crop(self.store.find(scene_id), *self.spec.horizon)
+        scene = crop(self.store.find(scene_id), *self.spec.horizon)
+        return with_pair_as_targets(scene) if self.spec.interactive and not scene.spec.interactive else scene
 
     def truth(self, scene_id: str) -> Truth:
         if self.store is None:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,9 +25,16 @@ class Submission:
 
     suffixes: tuple[str, ...] = ()
     multi_agent = False  # whether it takes other agents than the focal one
+    needs_all_scored = False  # whether it takes nothing less than all the scored agents
 
     def __init__(self, spec: Spec, scene_ids: Collection[str]) -> None:
         self.spec, self.scene_ids = spec, scene_ids
+
+    def describe(self, info: Mapping[str, str], parameters: int | None) -> list[str]:
+        """Take what the file says of its authors and their model. Returns notes on what is still missing."""
+        if info:
+            raise UserError(f"a submission for {self.spec.name} has no place for --submission_info.")
+        return []
 
     @contextmanager
     def writer(self, path: Path) -> Iterator[Writer]:
@@ -38,15 +45,31 @@ class Submission:
         """Raises a `UserError` if the file would be refused, or scored wrongly."""
         raise NotImplementedError
 
+    def require_its_scenes(self, file: PredictionFile) -> None:
+        if missing := [name for name in self.scene_ids if name not in file.scenes]:
+            raise UserError(f"it lacks scenes {some(missing)}")
+        if surplus := sorted(file.scenes.keys() - set(self.scene_ids)):
+            raise UserError(f"it has surplus scenes {some(surplus)}")
+
+    @contextmanager
+    def written_to(self, path: Path) -> Iterator[Writer]:
+        """Like `writer`, but the file takes its name only if it is valid."""
+        if not path.name.lower().endswith(self.suffixes or ""):
+            raise UserError(f"--submission {path}: a submission for {self.spec.name} is a {self.suffixes[0]} file.")
+        with atomic(path) as scratch:
+            with self.writer(scratch) as add:
+                yield writing(path)(add)  # so that a full disk is not blamed on another file that is open
+            try:
+                self.validate(scratch)
+            except UserError as error:
+                raise UserError(f"{path} was not written: {str(error).removeprefix(f'{scratch}: ')}") from error
+
 
 class _ArgoverseSubmission(Submission):
     def validate(self, path: Path) -> None:
         """Stricter than the official check, which accepts NaN and a seventh mode."""
         file = PredictionFile(path)
-        if missing := [name for name in self.scene_ids if name not in file.scenes]:
-            raise UserError(f"it lacks scenes {some(missing)}")
-        if surplus := sorted(file.scenes.keys() - set(self.scene_ids)):
-            raise UserError(f"it has surplus scenes {some(surplus)}")
+        self.require_its_scenes(file)
         if file.steps != self.spec.pred_len:
             raise UserError(f"its paths have {file.steps} points, not {self.spec.pred_len}")
         for scene_id in self.scene_ids:
@@ -118,17 +141,8 @@ def submission_type(spec: Spec) -> type[Submission]:
 def write_submission(path: Path, data_ver: DataSet, scene_ids: Collection[str]) -> Iterator[Writer]:
     """Give it each scene's focal agent, and for a multi-agent challenge its scored ones too."""
     spec = find_spec(data_ver)
-    build = submission_type(spec)
-    if not path.name.lower().endswith(build.suffixes or ""):
-        raise UserError(f"--submission {path}: a submission for {spec.name} is a {build.suffixes[0]} file.")
-    submission = build(spec, scene_ids)
-    with atomic(path) as scratch:
-        with submission.writer(scratch) as add:
-            yield writing(path)(add)  # so that a full disk is not blamed on another file that is open
-        try:
-            submission.validate(scratch)
-        except UserError as error:
-            raise UserError(f"{path} was not written: {str(error).removeprefix(f'{scratch}: ')}") from error
+    with submission_type(spec)(spec, scene_ids).written_to(path) as add:
+        yield add
 
 
 def validate(path: Path, data_ver: DataSet, scene_ids: Collection[str]) -> None:

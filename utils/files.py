@@ -28,17 +28,27 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the name `path` only if the block succeeds. No other writer has the same."""
+    """Yield a scratch path, which takes the name `path` only if the block succeeds."""
+    with scratch_beside(path) as scratch, writing(path):
+        yield scratch
+        put_in_place(scratch, path)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A path that no other writer has. Whatever is still there after the block is removed."""
     scratch = path.with_name(f"{_SCRATCH}{uuid.uuid4().hex[:8]}-{path.name[-_SCRATCH_LETTERS:]}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with writing(path):
-            yield scratch
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
-            scratch.replace(path)
+        yield scratch
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def put_in_place(scratch: Path, path: Path) -> None:
+    with scratch.open("rb+") as file:
+        os.fsync(file.fileno())
+    scratch.replace(path)
 
 
 def remove_leftovers(folder: Path, names: Iterable[str]) -> None:

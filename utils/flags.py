@@ -38,6 +38,13 @@ def _share(text: str) -> float:
     return float(text)
 
 
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text} must be KEY=VALUE")
+    return key, value
+
+
 def _parser(description: str, *examples: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
         usage="%(prog)s [flags]",
@@ -143,7 +150,9 @@ def eval_flags() -> argparse.ArgumentParser:
     add("--top_k", type=_at_least(1), metavar="K", help="score the K most probable modes; default: the data set's")
     add = parser.add_argument_group("scores and output").add_argument
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
-    add("--submission", type=Path, metavar="FILE", help="also write the official .h5 (AV1) or .parquet (AV2)")
+    add("--submission", type=Path, metavar="FILE", help="also write the official .h5, .parquet or .tar.gz")
+    about_info = "for Waymo's file, as in account_name=me@example.org"
+    add("--submission_info", nargs="+", type=_pair, action="extend", default=[], metavar="KEY=VALUE", help=about_info)
     add("--labels", type=Path, metavar="FILE", help="the published Argoverse 2 test labels")
     add("--baseline", type=Path, metavar="FILE", help="report the paired difference from these predictions")
     add("--attack", type=_at_least(0, float), metavar="METRES", help="also score under a disturbance of this size")

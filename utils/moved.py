@@ -70,6 +70,7 @@ NAMES = {
         "FORMAT": "data.store.manifest:FORMAT",
         "UNFINISHED": "data.store.manifest:UNFINISHED",
         "VERSION": "data.store.manifest:VERSION",
+        "map_table": "data.store.shard:map_table",
     },
     "data.vocabulary": {"HORIZONS": "data.spec:HORIZONS"},
     "evaluation.report": {

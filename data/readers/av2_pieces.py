@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from data.lanes import Polylines, scene_lanes
-from data.road_map import ABSENT, Element, Link, Part, RoadMap
+from data.lanes import Polylines, lane_links, scene_lanes
+from data.road_map import Element, Part, RoadMap
 from data.scene import Lanes
 from data.spec import AV2
 from utils.errors import UserError
@@ -16,7 +16,7 @@ def lane_pieces(road_map: RoadMap, origin: np.ndarray) -> tuple[Lanes, np.ndarra
 
     Not every file has the `centerline` key, so those centrelines are always the mean of the two boundaries.
     """
-    lines, links = road_map.lines, road_map.links
+    lines = road_map.lines
     flags = road_map.elements.flags[road_map.elements.kind == Element.LANE]  # the lanes are the first elements
     is_boundary = (lines.part == Part.LEFT_BOUNDARY) | (lines.part == Part.RIGHT_BOUNDARY)
     if np.count_nonzero(is_boundary) < 2 * len(flags):
@@ -29,12 +29,8 @@ def lane_pieces(road_map: RoadMap, origin: np.ndarray) -> tuple[Lanes, np.ndarra
         boundaries = Polylines(points, counts[is_boundary])
         edges = boundaries.sample(np.arange(2 * len(flags)), np.linspace(0, 1, _CENTRELINE_POINTS))
         centres = (edges[0::2] + edges[1::2]) / 2
-
-    pairs = np.stack([links.element, links.other], 1)
-    inside = links.other != ABSENT
-    successors = pairs[inside & (links.kind == Link.SUCCESSOR)].tolist()
-    predecessors = pairs[inside & (links.kind == Link.PREDECESSOR), ::-1].tolist()
-    return scene_lanes(centres, flags, map(tuple, successors + predecessors), AV2), centres.reshape(-1, 2)
+    links = lane_links(road_map, np.arange(len(flags)))
+    return scene_lanes(centres, flags, links, AV2), centres.reshape(-1, 2)
 
 
 def polygons(road_map: RoadMap, origin: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from data.lanes import scene_lanes
+from data.lanes import no_lanes
 from data.map_builder import MapBuilder
 from data.readers.eth_ucy_text import FRAMES_A_STEP, Sightings, read_sightings
 from data.readers.folders import fingerprint_of, require_folder, walk
@@ -17,7 +17,7 @@ from data.readers.source import Download, Source
 from data.scene import Scene
 from data.spec import Spec
 from data.tracks import Rows, build_tracks
-from data.vocabulary import Flag, Kind, Role
+from data.vocabulary import Kind, Role
 from utils.errors import UserError, some
 
 STANDARD_ROWS = {  # of each recording, in the files that published scores are for
@@ -87,7 +87,6 @@ class WindowReader:
             values=window.xy,
         )
         origin, tracks = build_tracks(rows, self.spec.horizon)
-        no_lanes = scene_lanes([], np.zeros((0, len(Flag)), bool), [], self.spec)
         timestamps_s = (first_frame / FRAMES_A_STEP + np.arange(self.spec.steps)) * self.spec.step_s
         return Scene(
             id=item,
@@ -95,7 +94,7 @@ class WindowReader:
             city=name,
             origin=origin,
             tracks=tracks,
-            lanes=no_lanes,
+            lanes=no_lanes(),
             spec=self.spec,
             map=MapBuilder().build(),
             timestamps_s=timestamps_s,

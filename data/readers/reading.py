@@ -12,7 +12,7 @@ from utils.errors import UserError, some
 
 
 @contextmanager
-def blame(path: Path) -> Iterator[None]:
+def blame(path: Path | str) -> Iterator[None]:
     """Report whatever goes wrong in the block as a fault of this file."""
     try:
         yield

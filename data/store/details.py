@@ -1,7 +1,8 @@
 """A scene's whole map and its source's own details, as one compressed cell. Only a model that asks reads them.
 
-A cell is MessagePack, compressed with Zstandard. An array in it is its type, its shape and its bytes. Points that are
-whole centimetres, as Argoverse 2's are, are kept as the moves from one to the next, in a third of the space.
+A cell is MessagePack, compressed with Zstandard. An array in it is its type, its shape and its bytes. Two packings keep
+points exactly, in about a third of the space. Whole centimetres, as Argoverse 2 has, are kept as the moves from one
+point to the next. For other points, the bits of each number are kept as their departure from a straight line.
 """
 
 import zlib
@@ -64,7 +65,7 @@ def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:
     return pa.Table.from_pylist(rows, _SCHEMA)
 
 
-def unpack(table: pa.Table, row: int, record_type: type) -> Any:
+def unpack(table: pa.Table | pa.RecordBatch, row: int, record_type: type) -> Any:
     """Raises a ValueError if the row is damaged."""
     content, unpacked_bytes, checksum = (table[name][row].as_py() for name in _SCHEMA.names)
     if not content or not 0 < unpacked_bytes < 2**32 or zlib.crc32(content, unpacked_bytes) != checksum:
@@ -79,6 +80,8 @@ def _encode_array(array: np.ndarray) -> tuple[str, tuple[int, ...], Any]:
     if _is_whole_centimetres(array):
         centimetres = np.round(array * _CM_A_METRE).astype("<i4")
         return "cm", array.shape, np.diff(centimetres, axis=0, prepend=np.int32(0)).T.tobytes()
+    if _is_points(array):
+        return "bends", array.shape, _as_bends(array)
     return array.dtype.str, array.shape, array.tobytes()
 
 
@@ -89,11 +92,36 @@ def _decode_array(_: type, stored: Any) -> np.ndarray:
     if dtype == "cm":
         moves = np.frombuffer(content, "<i4").reshape(shape[::-1]).T
         return np.ascontiguousarray(moves.cumsum(0) / _CM_A_METRE)
+    if dtype == "bends":
+        return _from_bends(content, shape)
     return np.frombuffer(content, dtype).reshape(shape)
+
+
+def _as_bends(points: np.ndarray) -> bytes:
+    """[points, axes]. Along a smooth line the bends are small, so their high bytes, kept together, are mostly zero."""
+    bits = np.ascontiguousarray(points.T, "<f8").view("<i8")  # [axes, points]; sums of these wrap around, exactly
+    bends = np.diff(bits, n=2, axis=1, prepend=np.zeros((len(bits), 2), "<i8"))
+    folded = (bends << 1) ^ (bends >> 63)  # 0, -1, 1, -2 become 0, 1, 2, 3
+    return folded[..., None].view(np.uint8).transpose(0, 2, 1).tobytes()
+
+
+def _from_bends(content: bytes, shape: tuple[int, int]) -> np.ndarray:
+    count, axes = shape
+    by_number = np.frombuffer(content, np.uint8).reshape(axes, 8, count).transpose(0, 2, 1)
+    folded = np.ascontiguousarray(by_number).view("<u8")[..., 0]
+    bends = (folded >> 1) ^ -(folded & 1)
+    return np.ascontiguousarray(bends.cumsum(1).cumsum(1).view("<f8").T)
+
+
+def _is_points(array: np.ndarray) -> bool:
+    return array.dtype == np.float64 and array.ndim == 2
 
 
 def _is_whole_centimetres(array: np.ndarray) -> bool:
     """Whether it is a table of points that whole centimetres give back exactly."""
-    if array.dtype != np.float64 or array.ndim != 2 or not (np.abs(array) < _FURTHEST_M).all():
-        return False
-    return np.array_equal(np.round(array * _CM_A_METRE) / _CM_A_METRE, array)
+
+    def holds(points: np.ndarray) -> bool:
+        is_near = (np.abs(points) < _FURTHEST_M).all()
+        return bool(is_near) and np.array_equal(np.round(points * _CM_A_METRE) / _CM_A_METRE, points)
+
+    return _is_points(array) and holds(array[:1]) and holds(array)  # the first point settles most

@@ -17,43 +17,12 @@ from data.scene import Lanes, Scene
 from data.spec import find_spec
 from data.store.details import Details, unpack, with_details
 from data.store.manifest import MANIFEST, Entry, command_for, damaged, gaps_in, read_manifest
-from data.store.record import ARRAYS, TEXTS, checksum, decode, decode_city
+from data.store.record import checksum, decode, decode_city
+from data.store.shard import Batches, Shard, as_table, map_file
 from utils.errors import UserError, nearest
 from utils.moved import moved_names
 
 __getattr__ = moved_names(__name__)
-
-
-def map_file(path: Path) -> pa.Buffer:
-    """The mapping keeps these bytes, even if another file takes the name."""
-    with pa.memory_map(str(path)) as file:
-        return file.read_buffer()
-
-
-def map_table(path: Path) -> pa.Table:
-    return _as_table(map_file(path))
-
-
-def _as_table(content: pa.Buffer) -> pa.Table:
-    table = pa.ipc.open_file(content).read_all()
-    table.validate(full=True)
-    return table
-
-
-class _Shard:
-    def __init__(self, content: pa.Buffer) -> None:
-        self.table = _as_table(content)
-        self._texts = {name: self.table[name].chunk(0) for name in (*TEXTS, "checksum")}
-        lists = {name: self.table[name].chunk(0) for name in ARRAYS}
-        self._values = {name: column.values.to_numpy() for name, column in lists.items()}
-        self._offsets = np.stack([column.offsets.to_numpy() for column in lists.values()], 1)  # [scenes + 1, columns]
-
-    def row(self, i: int) -> dict[str, Any]:
-        row = {name: column[i].as_py() for name, column in self._texts.items()}
-        starts, stops = self._offsets[i : i + 2].tolist()
-        for (name, values), start, stop in zip(self._values.items(), starts, stops, strict=True):
-            row[name] = values[start:stop]
-        return row
 
 
 class Store:
@@ -86,8 +55,8 @@ class Store:
             self._check_sizes(core)
         except (KeyError, TypeError) as error:
             raise self._damaged(f"{MANIFEST} lacks {error}") from error
-        self._shards: dict[int, _Shard] = {}
-        self._detail_shards: dict[str, pa.Table] = {}
+        self._shards: dict[int, Shard] = {}
+        self._detail_shards: dict[str, Batches] = {}
         self._lanes: dict[str, Lanes] = {}
         self._road_maps: dict[str, RoadMap] = {}
         self._rasters: dict[str, DrivableRaster] = {}
@@ -144,7 +113,7 @@ class Store:
 
     def column(self, name: str) -> np.ndarray:
         """`id`, `tokens` or `labelled`, for every scene."""
-        return np.concatenate([self._shard(i).table[name].to_numpy() for i in range(len(self._files))])
+        return np.concatenate([self._shard(i).column(name) for i in range(len(self._files))])
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -160,11 +129,11 @@ class Store:
             self._rasters[city] = self._unpack(self._raster_files[city], 0, DrivableRaster)
         return self._rasters.get(city)
 
-    def _shard(self, number: int) -> _Shard:
+    def _shard(self, number: int) -> Shard:
         if number not in self._shards:
             name = self._files[number]["file"]
             try:
-                self._shards[number] = _Shard(self._contents[name])
+                self._shards[number] = Shard(self._contents[name], self.spec.has_signals)
             except (OSError, KeyError, ValueError, pa.ArrowException) as error:
                 raise self._damaged(f"{name} is unreadable ({error})") from error
         return self._shards[number]
@@ -174,7 +143,7 @@ class Store:
             name = self._cities[city]["file"]
             if zlib.crc32(self._contents[name]) != self._cities[city]["crc32"]:
                 raise self._damaged(f"{name} fails its checksum")
-            self._lanes[city] = decode_city(_as_table(self._contents[name]))
+            self._lanes[city] = decode_city(as_table(self._contents[name]))
         return self._lanes[city]
 
     def _city_road_map(self, city: str) -> RoadMap:
@@ -186,8 +155,9 @@ class Store:
         name = entry["file"]
         try:
             if name not in self._detail_shards:
-                self._detail_shards[name] = _as_table(self._contents[name])
-            return unpack(self._detail_shards[name], row, record_type)
+                self._detail_shards[name] = Batches(self._contents[name])
+            number, within = self._detail_shards[name].locate(row)
+            return unpack(self._detail_shards[name].batch(number), within, record_type)
         except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
             raise self._damaged(f"{name} is unreadable ({error})") from error
 

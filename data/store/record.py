@@ -1,10 +1,12 @@
 """A scene as one row of the feature store: flat arrays without padding, and a checksum.
 
-These columns are the same in every version of the store. Whatever is added to a scene goes in `details.py`.
+These columns are the same in every version of the store. A data set with signals has two more, since a model reads
+those with the lane pieces. Whatever else is added to a scene goes in `details.py`.
 """
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +32,15 @@ ARRAYS: dict[str, Any] = {
     "polygon_sizes": np.int32,
     "counts": np.int32,  # core lane pieces, drivable areas, whether the lanes are a city's
 }
+SIGNAL_ARRAYS: dict[str, Any] = {
+    "signal_pieces": np.int32,  # the lane pieces whose signal is ever known
+    "signal_states": np.uint8,  # of those, at each step
+}
 _NOTHING = np.zeros(0)
+
+
+def arrays_of(has_signals: bool) -> dict[str, Any]:
+    return ARRAYS | SIGNAL_ARRAYS if has_signals else ARRAYS
 
 
 def encode(scene: Scene) -> dict[str, Any]:
@@ -52,9 +62,12 @@ def encode(scene: Scene) -> dict[str, Any]:
         "polygon_sizes": [len(polygon) for polygon in polygons],
         "counts": [lanes.core, len(scene.drivable), shared],
     }
+    if lanes.signal is not None:
+        signalled = np.flatnonzero(lanes.signal.any(1))
+        arrays |= {"signal_pieces": signalled, "signal_states": lanes.signal[signalled]}
     row: dict[str, Any] = {"id": scene.id, "city": scene.city, "track_ids": tracks.ids.tolist()}
-    for name, dtype in ARRAYS.items():
-        row[name] = np.asarray(_NOTHING if arrays[name] is None else arrays[name], dtype).ravel()
+    for name, dtype in arrays_of(scene.spec.has_signals).items():
+        row[name] = np.asarray(_NOTHING if arrays.get(name) is None else arrays[name], dtype).ravel()
     return row | {"checksum": checksum(row), "tokens": count_tokens(scene), "labelled": scene.labelled}
 
 
@@ -64,15 +77,15 @@ def count_tokens(scene: Scene) -> int:
 
 def checksum(row: Mapping[str, Any]) -> int:
     value = zlib.crc32("\0".join([row["id"], row["city"], *row["track_ids"]]).encode())
-    for name in ARRAYS:
+    for name in arrays_of("signal_pieces" in row):
         value = zlib.crc32(row[name], value)
     return value
 
 
-def to_table(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+def to_table(rows: Sequence[Mapping[str, Any]], has_signals: bool = False) -> pa.Table:
     scalars = {"checksum": pa.uint32(), "tokens": pa.int32(), "labelled": pa.bool_()}
     columns = {name: pa.array([row[name] for row in rows], kind) for name, kind in (TEXTS | scalars).items()}
-    for name, dtype in ARRAYS.items():
+    for name, dtype in arrays_of(has_signals).items():
         parts = [np.zeros(0, dtype), *(row[name] for row in rows)]
         columns[name] = pa.LargeListArray.from_arrays(np.cumsum([len(part) for part in parts]), np.concatenate(parts))
     return pa.table(columns)
@@ -106,6 +119,10 @@ def decode(row: Mapping[str, Any], data_ver: DataSet, city_lanes: Callable[[str]
     else:
         flags = np.unpackbits(row["lane_flags"].reshape(-1, 2), axis=1, count=len(Flag)).view(bool)
         lanes = Lanes(row["lane_xy"].reshape(-1, PIECE_POINTS, 2), flags, row["lane_links"].reshape(-1, 2), core_pieces)
+    if len(row.get("signal_pieces", ())):
+        signal = np.zeros((len(lanes.xy), spec.steps), np.uint8)
+        signal[row["signal_pieces"]] = row["signal_states"].reshape(-1, spec.steps)
+        lanes = replace(lanes, signal=signal)
     points, sizes = row["polygon_xy"].reshape(-1, 2), row["polygon_sizes"]
     polygons = [points[end - size : end] for size, end in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
     pieces = row["city_pieces"] if shared else None

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from data.readers.source import Source, whole_count
 from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION
-from data.store.reader import map_table
+from data.store.shard import map_table
 from data.vocabulary import SYNTHETIC_CITY
 from utils.errors import UserError, some
 

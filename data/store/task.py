@@ -29,8 +29,10 @@ def read_task(reader: Reader, spec: Spec, items: list[str]) -> TaskResult:
         except UserError as error:
             broken.append(str(error))
             continue
-        if (scene.spec.horizon, scene.spec.step_s) != (spec.horizon, spec.step_s):
+        if _layout(scene.spec) != _layout(spec):
             raise UserError(f"the reader of {spec} gave {item} as a scene of {scene.spec}. Give it the same Spec.")
+        if scene.lanes.signal is not None and not spec.has_signals:
+            raise UserError(f"the reader of {spec} gave {item} signals. Give its Spec has_signals=True.")
         if scene.map is not None and not hasattr(reader, "city_road_map"):  # so the scene must hold its own map
             scene = replace(scene, map=replace(scene.map, city_elements=None))
         rows.append(encode(scene))
@@ -39,4 +41,9 @@ def read_task(reader: Reader, spec: Spec, items: list[str]) -> TaskResult:
             cities.add(scene.city)
         if details[-1].city_elements is not None:
             mapped_cities.add(scene.city)
-    return TaskResult(to_table(rows), pack(details), broken, cities, mapped_cities)
+    return TaskResult(to_table(rows, spec.has_signals), pack(details), broken, cities, mapped_cities)
+
+
+def _layout(spec: Spec) -> tuple[object, ...]:
+    """What the rows of one store must have in common."""
+    return spec.horizon, spec.step_s, spec.has_signals

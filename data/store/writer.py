@@ -5,24 +5,25 @@ a fingerprint of the files that it came from; a later run keeps those for which 
 """
 
 import hashlib
+import itertools
 import json
-import zlib
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-import pyarrow as pa
 from tqdm import tqdm
 
 from data.readers.source import CityReader, Source, whole_count
 from data.spec import find_spec
 from data.store.details import pack
-from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry
+from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION
 from data.store.record import encode_city
 from data.store.replacing import JOURNAL, read_json, refuse_loss, refuse_other_files
+from data.store.table_file import holds, table_file, write_table
 from data.store.task import TaskResult, read_task
-from utils.files import atomic, file_name, remove_leftovers, write_json
+from utils.files import file_name, remove_leftovers, write_json
 from utils.locks import FolderLock
 from utils.workers import map_in_order
 
@@ -83,23 +84,22 @@ def _write_shards(
 
     # A sound shard that lacks only its details is left as it is, and its store stays usable meanwhile.
     same_input = [name for name in slices if name in done and done[name]["input"] == inputs[name]]
-    sound = {name for name in same_input if _holds(folder, done[name]["entry"])}
-    todo = [name for name in slices if name not in sound or not _holds(folder, done[name].get("details"))]
+    sound = {name for name in same_input if holds(folder, done[name]["entry"])}
+    todo = [name for name in slices if name not in sound or not holds(folder, done[name].get("details"))]
     if len(sound) < len(slices):
         _mark_unfinished(folder)
 
-    tasks = {name: _in_parts(slices[name], _TASK_SCENES) for name in todo}
+    scenes_at_once = getattr(source, "scenes_at_once", None)
+    tasks = {name: _in_parts(slices[name], scenes_at_once or _TASK_SCENES) for name in todo}
     all_tasks = [task for name in todo for task in tasks[name]]
     read = partial(read_task, source.reader(), find_spec(source.data_ver))
     kept = len(items) - sum(len(task) for task in all_tasks)
     bar = tqdm(total=len(items), initial=kept, desc=folder.name, unit="scene", disable=not progress)
     with bar, closing(map_in_order(read, all_tasks, min(workers, len(all_tasks)))) as results:
         for name in todo:
-            parts = []
-            for task in tasks[name]:
-                parts.append(next(results))
-                bar.update(len(task))
-            done[name] = _write_shard(folder / name, parts, done[name] if name in sound else None)
+            parts = _counted(itertools.islice(results, len(tasks[name])), bar)
+            batches = ([part] for part in parts) if scenes_at_once else iter([list(parts)])
+            done[name] = _write_shard(folder / name, batches, done[name] if name in sound else None)
             done[name]["input"] = inputs[name]
             write_json(folder / JOURNAL, journal)
     for name in done.keys() - slices.keys():  # ours, from a run over more scenes
@@ -119,23 +119,43 @@ def _done_before(folder: Path, header: dict[str, Any]) -> dict[str, _Shard]:
     return {name: shard | {"input": None} for name, shard in shards.items()}
 
 
-def _write_shard(path: Path, parts: list[TaskResult], sound: _Shard | None) -> _Shard:
-    """`sound` describes the shard that is already there, if it came from the same files and is undamaged."""
-    scenes = pa.concat_tables([part.scenes for part in parts]).combine_chunks()
-    details = pa.concat_tables([part.details for part in parts]).combine_chunks()
-    if sound is not None and sound["entry"]["scenes"] == len(scenes):
-        entry = sound["entry"]
-    else:
-        _mark_unfinished(path.parent)
-        entry = _write_table(path, scenes) | {"scenes": len(scenes)}
-    return {
-        "entry": entry,
-        "details": _write_table(_details_path(path), details),
-        "broken": [message for part in parts for message in part.broken],
-        "cities": sorted({city for part in parts for city in part.cities}),
-        "mapped_cities": sorted({city for part in parts for city in part.mapped_cities}),
-        "labelled": int(scenes["labelled"].to_numpy().sum()),
-    }
+def _counted(parts: Iterator[TaskResult], bar: tqdm) -> Iterator[TaskResult]:
+    for part in parts:
+        bar.update(len(part.scenes) + len(part.broken))
+        yield part
+
+
+def _write_shard(path: Path, batches: Iterator[list[TaskResult]], sound: _Shard | None) -> _Shard:
+    """Only one of the batches is in memory at a time.
+
+    `sound` describes the shard that is already there, if it came from the same files and is undamaged.
+    """
+    broken: list[str] = []
+    cities: set[str] = set()
+    mapped_cities: set[str] = set()
+    labelled = 0
+    with table_file(path) as scenes, table_file(_details_path(path)) as details:
+        for parts in batches:
+            scenes.add([part.scenes for part in parts])
+            details.add([part.details for part in parts])
+            for part in parts:
+                broken += part.broken
+                cities |= part.cities
+                mapped_cities |= part.mapped_cities
+                labelled += sum(part.scenes["labelled"].to_pylist())
+        if sound is not None and sound["entry"]["scenes"] == scenes.rows:
+            entry = sound["entry"]
+        else:
+            _mark_unfinished(path.parent)
+            entry = scenes.keep() | {"scenes": scenes.rows}
+        return {
+            "entry": entry,
+            "details": details.keep(),
+            "broken": broken,
+            "cities": sorted(cities),
+            "mapped_cities": sorted(mapped_cities),
+            "labelled": labelled,
+        }
 
 
 def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) -> Written:
@@ -151,11 +171,11 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
     cities, rasters = {}, {}
     for city in sorted({city for shard in shards for city in shard["cities"]}):
         path = folder / f"city-{file_name(city)}.arrow"
-        cities[city] = _write_table(path, encode_city(reader.city_lanes(city)))
+        cities[city] = write_table(path, encode_city(reader.city_lanes(city)))
         if any(city in shard["mapped_cities"] for shard in shards):
-            details[path.name] = _write_table(_details_path(path), pack([reader.city_road_map(city)]))
+            details[path.name] = write_table(_details_path(path), pack([reader.city_road_map(city)]))
         if hasattr(reader, "city_raster") and (raster := reader.city_raster(city)) is not None:
-            rasters[city] = _write_table(path.with_name(f"raster-{path.name}"), pack([raster]))
+            rasters[city] = write_table(path.with_name(f"raster-{path.name}"), pack([raster]))
     manifest = _header(source) | {
         "scenes": scenes,
         "split_scenes": whole_count(source),
@@ -185,22 +205,3 @@ def _details_path(path: Path) -> Path:
 def _mark_unfinished(folder: Path) -> None:
     if not (folder / UNFINISHED).exists():
         write_json(folder / UNFINISHED, {"broken": []})
-
-
-def _holds(folder: Path, entry: Entry | None) -> bool:
-    if entry is None or not (folder / entry["file"]).is_file():
-        return False
-    return zlib.crc32((folder / entry["file"]).read_bytes()) == entry["crc32"]
-
-
-def _write_table(path: Path, table: pa.Table) -> Entry:
-    """A file that already holds these bytes is left alone."""
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, table.schema) as writer:
-        writer.write_table(table)
-    content = sink.getvalue()
-    entry = {"file": path.name, "bytes": len(content), "crc32": zlib.crc32(content)}
-    if not _holds(path.parent, entry):
-        with atomic(path) as scratch:
-            scratch.write_bytes(content)
-    return entry

@@ -7,6 +7,7 @@ from evaluation.comparison.result import Result
 from evaluation.metrics.displacement import Av1Displacement
 from evaluation.metrics.multi_agent import WorldErrors
 from evaluation.metrics.road import DrivableAreaCompliance, OffRoad
+from evaluation.waymo.metrics import CELL_KEYS
 from utils.errors import UserError, nearest
 
 _USUAL = {"minade_k", "minfde_k", "mr_k", "brier_fde_k", "world_minade", "world_minfde"}
@@ -28,6 +29,8 @@ def usual_metrics(results: Sequence[Result]) -> list[str]:
     """As many as a page holds: those that papers give, the data set's official minADE, and the user's own."""
     official_ade = {key for result in results for key, name in result.official_names.items() if name == "minADE"}
     rare = _SHIPPED - _USUAL - official_ade
+    if not CELL_KEYS.isdisjoint(results[0].values):  # papers on Waymo give its own means instead
+        rare = _SHIPPED | CELL_KEYS
     of_variants = tuple(f"{variant}_" for variant in results[0].variants)
     return [key for key in shared_metrics(results) if key not in rare and not key.startswith(of_variants)]
 

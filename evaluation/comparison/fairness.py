@@ -20,6 +20,8 @@ def require_comparable(first: Result, other: Result, metrics: Sequence[str]) -> 
 def _other_rules(first: Result, other: Result) -> str | None:
     if first.k != other.k:
         return f"K is {first.k} in one and {other.k} in the other"
+    if first.interactive != other.interactive:
+        return "one is of the interactive challenge, and the other of the marginal one"
     if None not in (first.miss_m, other.miss_m) and first.miss_m != other.miss_m:
         return f"eval.miss_thres is {first.miss_m} m in one and {other.miss_m} m in the other"
     return None

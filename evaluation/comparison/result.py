@@ -30,6 +30,7 @@ class Result:
     official_names: dict[str, str]
     ensemble: int  # how many members it has; 1 for a single model
     scenes: SceneTotals  # in the order of their ids
+    interactive: bool = False  # whether each scene's pair was judged together
 
 
 def read_result(folder: Path) -> Result:
@@ -52,6 +53,7 @@ def read_result(folder: Path) -> Result:
             official_names=report.get("official_names", {}),
             ensemble=report.get("ensemble", 1),
             scenes=_read_scenes(folder, report, values).in_order_of_id(),
+            interactive=report.get("data_set", {}).get("interactive", False),
         )
 
 

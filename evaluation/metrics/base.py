@@ -1,5 +1,6 @@
 """What a metric is. Validation and eval.py use the same ones: the data set's, and those in `eval.extra_metrics`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from evaluation.truth import Truth
 
 MISS_M = 2.0
 Columns = dict[str, np.ndarray]  # each a vector of numbers
+Resampler = Callable[[np.ndarray | None], dict[str, float]]  # from how often each scene counts, or None for once each
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Metric:
     higher_is_better = False
     multi_agent = False  # whether it judges a scene's scored agents together; `--agents focal` then leaves it out
     whole_map = False  # whether it reads `truth.scene.map`, or the details that come with it
+    needs_future = True  # if not, it is also given the scored agents that are never seen again
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
@@ -42,6 +45,19 @@ class Metric:
         """From the rows of all scenes, joined. By default, each column's mean."""
         known = {name: values[np.isfinite(values)] for name, values in rows.items()}
         return {name: float(values.mean()) for name, values in known.items() if len(values)}
+
+    def resampler(self, rows: Columns, scenes: Columns) -> Resampler:
+        """For the bootstrap. `scenes` has the scene of each row. A metric may prepare here what every draw needs."""
+
+        def values(times: np.ndarray | None) -> dict[str, float]:
+            drawn = rows if times is None else {name: rows[name].repeat(times[scenes[name]]) for name in rows}
+            return self.reduce(drawn) if any(len(column) for column in drawn.values()) else {}
+
+        return values
+
+    def notes(self, rows: Columns) -> list[str]:
+        """What a reader of its values should know. eval.py prints these, and keeps them in its report."""
+        return []
 
     @property
     def is_mean(self) -> bool:

@@ -1,0 +1,1 @@
+"""Waymo Open Motion, read with the protobuf library alone."""

@@ -1,0 +1,1 @@
+"""Waymo Open Motion's official metrics and submission files."""
