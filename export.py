@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from data.road_map import Signal
 from data.scene import Scene
 from data.synthetic.source import Synthetic
 from loader import Predictor
@@ -88,6 +89,14 @@ def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool =
     return float(np.abs(xy[rows] + scene.origin - expected.xy).max())
 
 
+def _with_signals(scene: Scene) -> Scene:
+    """A synthetic scene has none, so its pieces are given each state in turn."""
+    if not scene.spec.has_signals:
+        return scene
+    state = np.arange(len(scene.lanes.xy)) % len(Signal)
+    return replace(scene, lanes=replace(scene.lanes, signal=state[:, None].repeat(scene.spec.steps, 1)))
+
+
 def main(argv: list[str] | None = None) -> None:
     args = export_flags().parse_args(argv)
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
@@ -101,9 +110,10 @@ def main(argv: list[str] | None = None) -> None:
     uses_heading = predictor.net.settings.use_heading
     assert predictor.spec is not None
     scenes = Synthetic(2, data_ver=replace(predictor.spec, has_motion=predictor.spec.has_motion or uses_heading))
+    traced, checked = (_with_signals(scenes.read(item)) for item in scenes.items)
     with atomic(args.output) as scratch:
-        export(predictor.net, scenes.read(scenes.items[0]), scratch, args.masks)
-        gap_m = disagreement_m(scratch, predictor, scenes.read(scenes.items[1]), args.masks)
+        export(predictor.net, traced, scratch, args.masks)
+        gap_m = disagreement_m(scratch, predictor, checked, args.masks)
         if not gap_m < TOLERANCE_M:
             raise UserError(f"ONNX Runtime is {gap_m:.4f} m from PyTorch, so {args.output} was not written.")
     print(f"{args.output}: within {1e3 * gap_m:.3f} mm of PyTorch on a scene that it was not traced with")

@@ -5,7 +5,7 @@ from typing import Any
 
 from data.dataset import DatasetSettings
 from data.shared_keys import shared_keys
-from data.spec import AV1, AV2, ETH_UCY
+from data.spec import AV1, AV2, ETH_UCY, WAYMO
 from evaluation.evaluator import EvalSettings
 from utils.moved import moved_names
 from utils.opt_settings import OptSettings
@@ -61,3 +61,10 @@ class EthUcy(Base):
 
     data_ver = ETH_UCY.name
     shared = shared_keys(ETH_UCY)
+
+
+class Waymo(Base):
+    """Likewise, to Waymo Open Motion."""
+
+    data_ver = WAYMO.name
+    shared = shared_keys(WAYMO)

@@ -1,6 +1,6 @@
 """What Routecast's configs share."""
 
-from config.base import Av2, Base, EthUcy, Section
+from config.base import Av2, Base, EthUcy, Section, Waymo
 from data.spec import ETH_UCY, Spec
 from models.routecast.settings import JointLossSettings, JointSettings, RoutecastLossSettings, RoutecastSettings
 
@@ -31,6 +31,18 @@ class RoutecastAv1(Base):
 
 class RoutecastAv2(Av2, RoutecastAv1):
     net = RoutecastAv1.net | {"use_heading": True, "n_waypoints": 12}
+
+
+# Waymo has no focal agent, only targets. Its 8 s need longer routes, and it scores a point every half second.
+WAYMO_NET = {"use_heading": True, "use_focal": False, "use_signals": True, "n_waypoints": 16, "n_hops": 14}
+WAYMO_DATASET = {"time_shift": [0, 10]}  # an earlier present would leave little of its one second of history
+WAYMO_LOSS = {"focal_weight": 1.0}
+
+
+class RoutecastWaymo(Waymo, RoutecastAv1):
+    dataset = RoutecastAv1.dataset | WAYMO_DATASET
+    net = RoutecastAv1.net | WAYMO_NET
+    loss = RoutecastAv1.loss | WAYMO_LOSS
 
 
 class RoutecastLarge(RoutecastAv1):

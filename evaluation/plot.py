@@ -24,6 +24,7 @@ from evaluation.figure.forecasts import (
     world_label,
 )
 from evaluation.figure.road import draw_road
+from evaluation.figure.signs import draw_signs
 from evaluation.figure.view import choose_view, has_worlds
 from evaluation.forecast import Forecast
 from utils.errors import UserError
@@ -136,7 +137,7 @@ def _draw_panel(canvas: Canvas, scene: Scene, drawing: _Drawing, step: int | Non
             draw_worlds(canvas, scene, forecast, [drawing.world])
         else:
             _draw_likeliest_worlds(canvas, scene, forecast)
-    return legend | draw_road(canvas, scene)
+    return legend | draw_road(canvas, scene) | draw_signs(canvas, scene, step)
 
 
 def _draw_likeliest_worlds(canvas: Canvas, scene: Scene, forecast: Forecast) -> None:
@@ -159,6 +160,8 @@ def _verdict(scene: Scene, drawing: _Drawing) -> str:
     if has_worlds(drawing.forecast):
         mean_m = final_m.mean(0)  # [worlds]
         return f"the best, world {mean_m.argmin() + 1}, ends {mean_m.min():.2f} m off"
+    if not scene.tracks.valid[0, scene.obs_len :].any():
+        return ""
     whose = "the" if scene.spec.agents == "focal" else "the focal agent's"
     return f"{whose} best mode ends {final_m[0].min():.2f} m off"
 

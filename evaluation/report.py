@@ -1,7 +1,7 @@
 """Scores with their intervals: as a table, and as files."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ def format_report(report: dict[str, Any]) -> str:
     columns = {"mean [95% interval]": report["metrics"]}
     for label, other in report["compared"].items():
         columns |= {label: other["metrics"], f"this minus {label}": other["difference"]}
-    rows = [[name, *(cell(column.get(name)) for column in columns.values())] for name in report["metrics"]]
+    rows = [[name, *(cell(column.get(name)) for column in columns.values())] for name in _by_cell(report["metrics"])]
     rows += [[name, f"{value:.3f}", *[""] * (len(columns) - 1)] for name, value in report.get("evaluator", {}).items()]
     header = [f"{report['scenes']} scenes", *columns]
     if official := report.get("official_names"):
@@ -74,6 +74,12 @@ def format_report(report: dict[str, Any]) -> str:
         table([["worst scenes", "final error"], *([name, f"{m:.2f} m"] for name, m in report["worst"].items())])
     )
     return "\n\n".join(parts)
+
+
+def _by_cell(names: Collection[str]) -> list[str]:
+    """The bare names first. Then those such as `vehicle_3s/min_ade`, with each cell's together."""
+    cells = ["", *(name.rpartition("/")[0] for name in names)]
+    return sorted(names, key=lambda name: cells.index(name.rpartition("/")[0]))
 
 
 def table(rows: list[list[str]]) -> str:

@@ -13,7 +13,7 @@ _NO_LINK = -1
 
 
 def onnx_inputs(scene: Any, links: bool = False) -> dict[str, np.ndarray]:
-    """A `Scene` as an exported model's inputs. Routecast reads the links between the lane pieces; Lanecast does not."""
+    """A `Scene` as an exported model's inputs. With `links` they are Routecast's, which include any signals."""
     tracks, past = scene.tracks, np.s_[:, : scene.obs_len]
     inputs = {"xy": tracks.xy[past], "valid": tracks.valid[past], "kind": tracks.kind.astype(np.int64)}
     inputs |= {"ego": tracks.ego, "lane_xy": scene.lanes.xy, "lane_flags": scene.lanes.flags}
@@ -21,6 +21,8 @@ def onnx_inputs(scene: Any, links: bool = False) -> dict[str, np.ndarray]:
         inputs |= {"heading": tracks.heading[past], "velocity": tracks.velocity[past]}
     if links:
         inputs["lane_links"] = links_of(scene.lanes).astype(np.int64)
+    if links and scene.spec.has_signals:
+        inputs["lane_signal"] = scene.present_signals()
     return {name: np.array(values) for name, values in inputs.items()}
 
 

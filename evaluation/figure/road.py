@@ -15,6 +15,7 @@ from evaluation.figure.canvas import Canvas, Layer, Legend
 from evaluation.figure.view import turn
 
 _ROAD, _CROSSING, _LANE, _BOUNDARY = "#DADADA", "#F4F1DE", "#B4B4B4", "#9A9A9A"
+_EDGE = "#707070"
 _PAINTS = {"WHITE": "#FFFFFF", "YELLOW": "#E3C800", "BLUE": "#0072B2"}
 _DASHED = (0, (5, 4))
 _ARROW_M = np.array([[-0.6, 0.35], [0, 0], [-0.6, -0.35]])  # pointing along x
@@ -34,6 +35,8 @@ def draw_road(canvas: Canvas, scene: Scene) -> Legend:
     if canvas.lines(scene.lanes.xy, Layer.LANE, **centre_style):
         canvas.lines(map(_arrow, scene.lanes.xy), Layer.LANE, color=_LANE, linewidth=0.8)
         legend["lane centre"] = Line2D([], [], color=_LANE, linewidth=0.8, marker="4", markersize=8)
+    if canvas.lines(_road_edges(scene), Layer.PAINT, color=_EDGE, linewidth=1):
+        legend["road edge"] = Line2D([], [], color=_EDGE, linewidth=1)
     return legend | _draw_boundaries(canvas, boundaries, on_white=not scene.drivable)
 
 
@@ -42,6 +45,14 @@ def _arrow(piece: np.ndarray) -> np.ndarray:
     middle = PIECE_POINTS // 2
     along_x, along_y = piece[middle + 1] - piece[middle - 1]
     return piece[middle] + turn(_ARROW_M, np.arctan2(along_y, along_x))
+
+
+def _road_edges(scene: Scene) -> Iterator[np.ndarray]:
+    """Each [points, 2]."""
+    if scene.map is not None:
+        lines = scene.map.lines
+        for line in np.flatnonzero(scene.map.elements.kind[lines.element] == Element.ROAD_EDGE).tolist():
+            yield lines.points(line)[:, :2] - scene.origin
 
 
 def _boundaries(scene: Scene) -> Iterator[tuple[np.ndarray, str]]:
@@ -53,7 +64,7 @@ def _boundaries(scene: Scene) -> Iterator[tuple[np.ndarray, str]]:
         return
     elements, lines = scene.map.elements, scene.map.lines
     of_lane = np.isin(lines.part, (Part.LEFT_BOUNDARY, Part.RIGHT_BOUNDARY))
-    on_its_own = np.isin(elements.kind[lines.element], (Element.ROAD_LINE, Element.ROAD_EDGE))
+    on_its_own = elements.kind[lines.element] == Element.ROAD_LINE
     in_intersection = elements.flags[lines.element, Flag.INTERSECTION]
     seen = set()
     for line in np.flatnonzero(of_lane | on_its_own).tolist():

@@ -11,6 +11,7 @@ from data.vocabulary import Flag
 from models.motion import IDENTITY_CHANNELS
 from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project, to_axes
 from models.routecast.settings import RoutecastSettings
+from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
 from utils.geometry import length
 
@@ -48,7 +49,14 @@ def own_channels(settings: RoutecastSettings) -> int:
 
 def route_channels(settings: RoutecastSettings) -> int:
     pose, stations, landmarks = 6, _STATION_COUNT * (3 + _ROAD_FLAGS), 2 * _ROAD_FLAGS
-    return 2 * len(_recent_steps(settings)) + pose + stations + landmarks + len(Flag)
+    return (
+        2 * len(_recent_steps(settings))
+        + pose
+        + stations
+        + landmarks
+        + len(Flag)
+        + settings.reads_signals * SIGNAL_CHANNELS
+    )
 
 
 def build_features(view: View, settings: RoutecastSettings) -> Features:
@@ -128,7 +136,7 @@ def _road(routes: Routes, speed: Tensor) -> Tensor:
     course = to_axes(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
     flags = routes.flags[..., :_ROAD_FLAGS].float()  # [targets, routes, POINTS, 4]
 
-    # The distance to the first point ahead that has each flag, as a nearness and as a share of the time to get there.
+    # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
     number = torch.arange(POINTS_AHEAD + 1, device=flags.device)[:, None]
     nearness = ((POINTS_AHEAD + 1 - number) * flags[:, :, POINTS_BEHIND:]).amax(2)
     distance = (POINTS_AHEAD + 1 - nearness) * routes.spacing[:, None, None]
@@ -138,11 +146,23 @@ def _road(routes: Routes, speed: Tensor) -> Tensor:
         1.5 * (1 - course[..., 0]),
         0.5 * routes.on_lane[:, :, _STATIONS],
         0.5 * flags[:, :, _STATIONS].flatten(2),
-        is_ahead * (-distance / _FAR).exp(),
-        is_ahead * (speed[..., None].square() / (2 * distance + _NEAR) / _SPEED).tanh(),
+        is_ahead * _nearness(distance),
+        is_ahead * _braking(distance, speed[..., None]),
         0.5 * routes.flags[:, :, POINTS_BEHIND],
     ]
+    if routes.signal is not None and routes.to_signal is not None:
+        to_signal = routes.to_signal.relu()
+        parts.append(signal_features(routes.signal, _nearness(to_signal), _braking(to_signal, speed)))
     return torch.cat(parts, 2)
+
+
+def _nearness(distance: Tensor) -> Tensor:
+    return (-distance / _FAR).exp()
+
+
+def _braking(distance: Tensor, speed: Tensor) -> Tensor:
+    """How hard a target must brake to stop within this distance, from 0 to 1."""
+    return (speed.square() / (2 * distance + _NEAR) / _SPEED).tanh()
 
 
 def _neighbour_features(view: View, offset: Tensor, course: Tensor, speed: Tensor, horizon_s: float) -> Tensor:

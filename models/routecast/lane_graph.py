@@ -19,6 +19,7 @@ class Lanes(NamedTuple):
     flags: Tensor  # [scenes, pieces, Flag]
     valid: Tensor  # [scenes, pieces]
     links: Tensor  # [scenes, links, 2]; -1 is padding
+    signal: Tensor | None = None  # [scenes, pieces] of Signal
 
 
 class LaneGraph(NamedTuple):
@@ -30,6 +31,7 @@ class LaneGraph(NamedTuple):
     end_course: Tensor  # [rows, 2]: its direction where it ends
     successors: Tensor  # [rows, 4], filled up with NO_PIECE
     predecessors: Tensor  # [rows, 3]
+    signal: Tensor | None = None  # [rows]
 
 
 def graph_row(scene: Tensor, piece: Tensor, is_real: Tensor, lanes: Lanes) -> Tensor:
@@ -47,6 +49,7 @@ def build_graph(lanes: Lanes) -> LaneGraph:
         end_course=unit(xy[:, -1] - xy[:, -2]),
         successors=_link_table(before, after, xy.shape[0], _MOST_SUCCESSORS),
         predecessors=_link_table(after, before, xy.shape[0], _MOST_PREDECESSORS),
+        signal=None if lanes.signal is None else _as_rows(lanes.signal),
     )
 
 

@@ -65,5 +65,5 @@ def _flip(xy: Tensor, is_mirrored: Tensor) -> Tensor:
     return torch.stack([xy[..., 0], sign * xy[..., 1]], -1)
 
 
-def _twice(record: Iterable[Any]) -> list[Tensor]:
-    return [torch.cat([values, values]) for values in record]
+def _twice(record: Iterable[Any]) -> list[Any]:
+    return [None if values is None else torch.cat([values, values]) for values in record]

@@ -48,7 +48,7 @@ class Routecast(Forecaster):
         self.register_buffer("spline", spline_weights(settings.waypoint_steps), persistent=False)
 
     def build_inputs(self, data: Batch) -> Inputs:
-        lanes = Lanes(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links)
+        lanes = Lanes(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links, data.lane_signal)
         focal = first_rows(data.target_counts, self.device)
         return self.inputs_from(data.observed, data.kind, data.ego, lanes, data.targets, focal)
 
@@ -56,6 +56,8 @@ class Routecast(Forecaster):
         self, observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, focal: Tensor
     ) -> Inputs:
         """From plain tensors, which are named as in a `Batch`."""
+        if self.settings.reads_signals and lanes.signal is None:
+            lanes = lanes._replace(signal=torch.zeros_like(lanes.valid, dtype=torch.int64))  # none is known
         view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
         if self.settings.mirror_view:
             view = randomly_mirrored(view) if self.training else with_mirror_image(view)

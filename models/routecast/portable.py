@@ -45,6 +45,7 @@ class Portable(nn.Module):
         heading: Tensor | None = None,
         velocity: Tensor | None = None,
         lane_valid: Tensor | None = None,
+        lane_signal: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         observed = Paths(xy[None], valid[None], *(values[None] for values in (heading, velocity) if values is not None))
         is_real = lane_xy.abs().flatten(1).sum(1) > 0 if lane_valid is None else lane_valid
@@ -55,6 +56,8 @@ class Portable(nn.Module):
         lane_links = F.pad(lane_links, (0, 0, 0, 1), value=-1)
         lane_links = torch.where(is_real[0][lane_links], lane_links, -1)
         lanes = Lanes(portable.with_spare_row(lane_xy), portable.with_spare_row(lane_flags), is_real, lane_links[None])
+        if lane_signal is not None:
+            lanes = lanes._replace(signal=portable.with_spare_row(lane_signal))
 
         agents = torch.arange(xy.shape[0])
         targets = torch.stack([0 * agents, agents], 1)

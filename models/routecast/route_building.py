@@ -10,6 +10,7 @@ from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
 from models.routecast.route_search import Travellers, beam_width, find_routes, points_along
 from models.routecast.routes import POINTS, POINTS_AHEAD, Routes, distances_along, smoothed
 from models.routecast.settings import RoutecastSettings
+from models.routecast.signals import first_signals
 from models.rows import rows_of
 from models.select import LanesAround
 
@@ -54,6 +55,7 @@ def build_routes(
     is_real = torch.ones_like(xy[:, :, 0, 0], dtype=torch.bool)
     on_lane = ~is_real[..., None].expand(-1, -1, POINTS)
     flags = on_lane[..., None].expand(-1, -1, -1, len(Flag))
+    signal = to_signal = None
     if settings.n_routes:
         graph = build_graph(lanes)
         chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
@@ -63,4 +65,7 @@ def build_routes(
         pieces = F.pad(pieces * chains.is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
         flags, on_lane = rows_of(graph.flags, pieces), pieces != NO_PIECE
         is_real = torch.cat([is_real, chains.is_real], 1)
-    return Routes(*smoothed(xy), spacing_m / settings.unit_m, flags, on_lane, is_real)
+        if settings.use_signals:
+            state, distance_m = first_signals(graph, chains)
+            signal, to_signal = F.pad(state, (1, 0)), F.pad(distance_m, (1, 0)) / settings.unit_m
+    return Routes(*smoothed(xy), spacing_m / settings.unit_m, flags, on_lane, is_real, signal, to_signal)

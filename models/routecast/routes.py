@@ -24,6 +24,8 @@ class Routes(NamedTuple):
     flags: Tensor  # [targets, routes, POINTS, Flag]
     on_lane: Tensor  # [targets, routes, POINTS]; False where the route goes straight on without a lane
     is_real: Tensor  # [targets, routes]
+    signal: Tensor | None = None  # [targets, routes] of Signal: the first ahead, for a network that reads signals
+    to_signal: Tensor | None = None  # [targets, routes]: the distance to its stop line
 
 
 def distances_along(spacing: Tensor) -> Tensor:

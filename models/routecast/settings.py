@@ -12,6 +12,7 @@ class RoutecastSettings(SharedKeys):
 
     use_heading: bool = False  # read the measured headings and velocities, which the data set must then have
     use_focal: bool = True  # tell the network which agent is the focal one, where the data set chooses it for a reason
+    use_signals: bool = False  # read the first traffic signal on each route, where the scenes have signals
     unit_m: Positive = 1.0  # the network sees lengths in this unit, so that walking can look like driving
     n_routes: Depth = 5  # along the lanes, beside the free one. With 0 the map is not read
     n_hops: SomeDepth = 7  # lane pieces that a route follows, after the one that it starts on
@@ -27,6 +28,11 @@ class RoutecastSettings(SharedKeys):
     components_as_modes: bool = False  # where the mixture has exactly K components, their means are the modes
     temperature: Positive = 1.0  # above 1, it evens out the modes' probabilities
     mirror_view: bool = True  # train on mirrored targets too, and in a forecast pool both views of each
+
+    @property
+    def reads_signals(self) -> bool:
+        """Without routes along the lanes there is none to read."""
+        return self.use_signals and self.n_routes > 0
 
     @property
     def horizon_s(self) -> float:
