@@ -1,4 +1,4 @@
-"""A data set's raw files, or synthetic scenes, to a feature store."""
+"""A data set's raw files, long recordings or synthetic scenes, to a feature store."""
 
 from utils.flags import preprocess_flags
 
@@ -10,15 +10,18 @@ from argparse import Namespace
 from collections.abc import Mapping
 from typing import cast
 
-from data.readers.recognise import named_spec, reader_of, recognise
+from data.readers.folders import split_folders
+from data.readers.recognise import SENSOR_LOG_FILES, first_files, named_spec, reader_of, recognise
 from data.readers.set_aside import set_aside
 from data.readers.source import FirstScenes, Source
-from data.spec import find_spec
+from data.spec import AV2, SPECS, find_spec, steps_in
 from data.store.manifest import SMALL_SCENES
 from data.store.writer import check_folder, write_store
 from data.synthetic.source import Synthetic, synthetic_splits
 from utils.errors import UserError, run_script, some
 from utils.runtime import usable_cores
+
+DEFAULT_STRIDE_S = 1.0
 
 
 def synthetic_sources(args: Namespace) -> dict[str, Synthetic]:
@@ -37,6 +40,39 @@ def _synthetic_splits(args: Namespace, count: int) -> dict[str, Synthetic]:
 
 
 def raw_sources(args: Namespace) -> Mapping[str, Source]:
+    sources = recording_sources(args) if has_recordings(args) else download_sources(args)
+    if args.small:
+        return {name: cast(Source, FirstScenes(source, SMALL_SCENES)) for name, source in sources.items()}
+    return sources
+
+
+def has_recordings(args: Namespace) -> bool:
+    """Sensor logs are recognised by their files, unless the user's own reader is to read them."""
+    if args.data_dir is None:
+        return bool(args.tracks)
+    is_shipped = args.data_ver is None or args.data_ver in SPECS
+    return (is_shipped or bool(args.stride)) and any(
+        file.name in SENSOR_LOG_FILES for file in first_files(args.data_dir)
+    )
+
+
+def recording_sources(args: Namespace) -> Mapping[str, Source]:
+    from data.recordings.sensor_log import logs_in  # these need pandas, which is slow to load
+    from data.recordings.source import RecordingSplit
+
+    if args.tracks and not (args.mode and args.data_ver):
+        raise UserError("--tracks needs --mode, for the split to write, and --data_ver, for the rate and the horizons.")
+    spec = named_spec(args.data_ver or AV2.name)
+    stride = args.stride or steps_in(DEFAULT_STRIDE_S, spec.step_s)
+    if args.tracks:
+        return {args.mode: RecordingSplit(args.tracks, spec, stride, args.lanes, args.clock_hz)}
+    logs = {split: list(logs_in(folder)) for split, folder in split_folders(args.data_dir, args.mode).items()}
+    if empty := [split for split, folders in logs.items() if not folders]:
+        raise UserError(f"the {some(empty)} split of {args.data_dir} holds no sensor logs. Choose a split with --mode.")
+    return {split: RecordingSplit(folders, spec, stride) for split, folders in logs.items()}
+
+
+def download_sources(args: Namespace) -> Mapping[str, Source]:
     spec = named_spec(args.data_ver) if args.data_ver else recognise(args.data_dir)
     download = reader_of(spec)
     if args.convention not in (None, *download.conventions):
@@ -47,8 +83,6 @@ def raw_sources(args: Namespace) -> Mapping[str, Source]:
         found = find_spec(source.data_ver).name
         if args.data_ver and found != spec.name:
             raise UserError(f"{args.data_dir} holds {found} files, not {spec.name}. Leave out --data_ver.")
-    if args.small:
-        return {name: cast(Source, FirstScenes(source, SMALL_SCENES)) for name, source in sources.items()}
     return sources
 
 
@@ -60,12 +94,22 @@ def write_raw_files(args: Namespace) -> None:
     write_raw(args.save_dir, synthetic_sources(args).values())
 
 
-def main(argv: list[str] | None = None) -> int:
-    args = preprocess_flags().parse_args(argv)
+def refuse_idle_flags(args: Namespace) -> None:
     if args.synthetic and args.convention:
         raise UserError("--convention is for --data_dir, not for --synthetic.")
     if args.raw and args.set_aside:
         raise UserError("--set_aside writes features, so it takes no --raw.")
+    if (args.lanes or args.clock_hz) and not args.tracks:
+        raise UserError("--lanes and --clock_hz are for --tracks.")
+    if args.stride and not has_recordings(args):
+        raise UserError("--stride is for recordings: --tracks, or a --data_dir of Argoverse 2 sensor logs.")
+    if (args.convention or args.map_dir) and has_recordings(args):
+        raise UserError("recordings take no --convention or --map_dir. The lanes of --tracks are named with --lanes.")
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = preprocess_flags().parse_args(argv)
+    refuse_idle_flags(args)
     if args.raw:
         write_raw_files(args)
         return 0
@@ -75,7 +119,7 @@ def main(argv: list[str] | None = None) -> int:
         if "train" not in sources:
             raise UserError(f"--set_aside divides a split named train, and there is only {some(sources)}.")
         sources = set_aside(sources["train"], args.set_aside, workers)
-    origin = str(args.data_dir.resolve()) if args.data_dir else None
+    origin = some(path.resolve() for path in ([args.data_dir] if args.data_dir else args.tracks)) or None
     for split, source in sources.items():  # so that a refusal leaves every split as it was
         check_folder(source, args.save_dir / split, args.overwrite, origin)
     status = 0

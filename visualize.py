@@ -5,30 +5,33 @@ from utils.flags import visualize_flags
 if __name__ == "__main__":
     visualize_flags().parse_args()  # --help and typing mistakes answer before the slow imports
 
+import math
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from PIL import Image
-
+from data.recordings.recording import read_recording
+from data.recordings.source import RECORDINGS
 from data.scene import Scene
 from data.store import Store
 from data.tracks import with_pair_as_targets
 from data.window import crop
+from evaluation.animation import GIF_FRAMES as GIF_FRAMES  # released names
+from evaluation.animation import LAST_FRAME_MS as LAST_FRAME_MS
+from evaluation.animation import save_recording, save_scene
 from evaluation.from_files import is_interactive, open_predictions
 from evaluation.metrics.displacement import Displacement
 from evaluation.plot import Panel, draw
 from evaluation.predictions import PredictionFile
 from evaluation.scores import Scores
 from evaluation.split import Split
-from utils.errors import UserError, run_script
+from loader import Predictor
+from utils.errors import UserError, nearest, run_script
 from utils.files import atomic, file_name
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
-GIF_FRAMES = 25
-LAST_FRAME_MS = 1500
+RECORDING_FRAMES = 100  # the most, unless --stride says otherwise
 _OPTIONS = ("inches", "title", "zoom", "heading_up", "other_modes", "world_panels", "errors")  # flags that `draw` takes
 ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
 
@@ -51,25 +54,9 @@ def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> N
     """The options are those of `draw`."""
     with atomic(path) as scratch:
         if path.suffix.lower() == ".gif":
-            _save_animation(scene, panels, scratch, options)
+            save_scene(scene, panels, scratch, options)
         else:
             draw(scene, panels, **options).savefig(scratch)
-
-
-def _save_animation(scene: Scene, panels: Sequence[Panel], path: Path, options: dict[str, Any]) -> None:
-    steps = scene.tracks.valid.shape[1] if scene.labelled else scene.obs_len
-    stride = steps // GIF_FRAMES or 1
-    shown = range((steps - 1) % stride, steps, stride)
-    figures = [draw(scene, panels, step, **options) for step in shown]
-    size_in = np.max([figure.get_size_inches() for figure in figures], axis=0)  # a legend may grow as agents come
-    frames = []
-    for figure in figures:
-        figure.set_size_inches(size_in)
-        canvas = FigureCanvasAgg(figure)
-        canvas.draw()
-        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
-    durations_ms = [round(1e3 * scene.spec.step_s * stride)] * (len(frames) - 1) + [LAST_FRAME_MS]
-    frames[0].save(path, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)
 
 
 def with_its_map(store: Store, scene_id: str) -> Scene:
@@ -82,28 +69,102 @@ def with_its_map(store: Store, scene_id: str) -> Scene:
         return scene
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = visualize_flags().parse_args(argv)
-    if args.output.suffix.lower() not in SUFFIXES:
-        raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
+class Forecasts:
+    """Those of the prediction files, or of the model, with a title each."""
+
+    def __init__(self, args: Namespace) -> None:
+        if args.model_path and args.predictions:
+            raise UserError("give --predictions or --model_path, not both.")
+        self.files = [open_predictions(path) for path in args.predictions]
+        self.predictor = None
+        if args.model_path:
+            self.predictor = Predictor.from_checkpoint(args.model_path, shipped_only=args.shipped_only)
+        paths = [Path(args.model_path)] if args.model_path else args.predictions
+        self._titles = args.titles or ["/".join(path.parts[-2:]) for path in paths]
+        if len(self._titles) != len(paths):
+            raise UserError(
+                f"--titles has {len(self._titles)} titles for {len(paths)} files of --predictions. Give one each."
+            )
+
+    def with_panels(self, scene: Scene) -> tuple[Scene, list[Panel]]:
+        """The scene is cropped to what the forecasts saw."""
+        if self.predictor:
+            forecasts = [self.predictor.predict(scene)]
+            scene = crop(scene, *self.predictor.horizon)
+        else:
+            scene = crop(scene, *(self.files[0].horizon(scene.spec) if self.files else scene.spec.horizon))
+            scene = with_pair_as_targets(scene) if is_interactive(self.files) else scene
+            forecasts = [file.forecast(scene.id, scene.tracks.ids[0], scene.spec.pred_len) for file in self.files]
+        return scene, list(zip(self._titles, forecasts, strict=True))
+
+
+def scenes_in_store(args: Namespace) -> dict[int, Scene]:
+    """Those of the recording that are shown, by the step of their present."""
     store = Store(args.features_dir / args.mode)
-    files = [open_predictions(path) for path in args.predictions]
-    horizon = files[0].horizon(store.spec) if files else store.spec.horizon
-    titles = args.titles or ["/".join(path.parts[-2:]) for path in args.predictions]
-    if len(titles) != len(files):
-        raise UserError(f"--titles has {len(titles)} titles for {len(files)} files of --predictions. Give one each.")
-    options = {name: getattr(args, name) for name in _OPTIONS}
-    for rank, scene_id in enumerate(worst_scenes(store, files, args.worst) if args.worst else [args.scene], 1):
-        scene = crop(with_its_map(store, scene_id), *horizon)
-        if is_interactive(files):
-            scene = with_pair_as_targets(scene)
-        forecasts = [file.forecast(scene_id, scene.tracks.ids[0], horizon.pred_len) for file in files]
+    if store.variant != RECORDINGS:
+        raise UserError(f"{store.folder} was not cut from recordings. Name one of its scenes with --scene.")
+    cities = store.column("city")
+    scene_ids = store.column("id")[cities == args.recording]
+    if not len(scene_ids):
+        raise UserError(f"{store.folder} has no recording {args.recording}. {nearest(args.recording, set(cities))}")
+    return {int(name.rpartition("-")[2]): with_its_map(store, name) for name in _shown(scene_ids, args.stride)}
+
+
+def scenes_in_file(args: Namespace, predictor: Predictor | None) -> dict[int, Scene]:
+    """Likewise, from the recording's start to its end."""
+    if predictor is None or predictor.spec is None or not Path(args.recording).exists():
+        raise UserError("--recording takes an id with --features_dir; or a log's folder or a table, with --model_path.")
+    recording = read_recording(Path(args.recording), args.lanes or (), args.clock_hz, predictor.spec.step_s)
+    for note in recording.notes:
+        print(f"note: {note}")
+    windows = recording.windows(predictor.spec)
+    return {now: windows.scene(now) for now in _shown(range(len(windows)), args.stride) if windows.has_agents(now)}
+
+
+def _shown(frames: Any, stride: int | None) -> Any:
+    if stride is None and len(frames) > RECORDING_FRAMES:
+        stride = math.ceil(len(frames) / RECORDING_FRAMES)
+        print(f"note: one scene in {stride} is shown. --stride 1 shows all {len(frames)}")
+    return frames[::stride]
+
+
+def animate_recording(args: Namespace, forecasts: Forecasts, options: dict[str, Any]) -> None:
+    scenes = scenes_in_store(args) if args.features_dir else scenes_in_file(args, forecasts.predictor)
+    frames = [(now, *forecasts.with_panels(scene)) for now, scene in scenes.items()]
+    with atomic(args.output) as scratch:
+        save_recording(frames, scratch, options)
+    print(args.output)
+
+
+def draw_scenes(args: Namespace, forecasts: Forecasts, options: dict[str, Any]) -> None:
+    store = Store(args.features_dir / args.mode)
+    scene_ids = worst_scenes(store, forecasts.files, args.worst) if args.worst else [args.scene]
+    for rank, scene_id in enumerate(scene_ids, 1):
         path = args.output
         if args.worst:
             short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
             path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
-        save(scene, list(zip(titles, forecasts, strict=True)), path, **options)
+        save(*forecasts.with_panels(with_its_map(store, scene_id)), path, **options)
         print(path)
+
+
+def check_flags(args: Namespace) -> None:
+    suffixes = (".gif",) if args.recording else SUFFIXES
+    if args.output.suffix.lower() not in suffixes:
+        raise UserError(f"--output {args.output} must end in one of {', '.join(suffixes)}.")
+    if not (args.features_dir or args.recording):
+        raise UserError("name the folder that preprocess.py wrote with --features_dir.")
+    if args.stride and not args.recording:
+        raise UserError("--stride is for --recording.")
+    if (args.lanes or args.clock_hz) and args.features_dir:
+        raise UserError("--lanes and --clock_hz are for a --recording that is a table, without --features_dir.")
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = visualize_flags().parse_args(argv)
+    check_flags(args)
+    options = {name: getattr(args, name) for name in _OPTIONS}
+    (animate_recording if args.recording else draw_scenes)(args, Forecasts(args), options)
 
 
 if __name__ == "__main__":

@@ -159,10 +159,15 @@ def with_estimated_motion(tracks: Tracks, step_s: float = STEP_S) -> Tracks:
 
 def estimated_velocity(tracks: Tracks, step_s: float) -> np.ndarray:
     """[agents, steps, 2]."""
-    velocity = np.zeros_like(tracks.xy)
+    return velocity_from(tracks.xy, tracks.valid, step_s)
+
+
+def velocity_from(xy: np.ndarray, valid: np.ndarray, step_s: float) -> np.ndarray:
+    """[agents, steps, 2], [agents, steps] -> the shape of `xy`."""
+    velocity = np.zeros_like(xy)
     for lag in range(1, steps_in(_VELOCITY_WINDOW_S, step_s) + 1):  # the longest lag at which the agent was seen wins
-        both = tracks.valid[:, lag:] & tracks.valid[:, :-lag]
-        velocity[:, lag:][both] = (tracks.xy[:, lag:] - tracks.xy[:, :-lag])[both] / (lag * step_s)
+        both = valid[:, lag:] & valid[:, :-lag]
+        np.copyto(velocity[:, lag:], (xy[:, lag:] - xy[:, :-lag]) / (lag * step_s), where=both[..., None])
     return velocity
 
 

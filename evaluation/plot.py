@@ -25,7 +25,7 @@ from evaluation.figure.forecasts import (
 )
 from evaluation.figure.road import draw_road
 from evaluation.figure.signs import draw_signs
-from evaluation.figure.view import choose_view, has_worlds
+from evaluation.figure.view import View, choose_view, has_worlds
 from evaluation.forecast import Forecast
 from utils.errors import UserError
 
@@ -60,6 +60,7 @@ def draw(
     other_modes: int = 3,
     world_panels: int = 0,
     errors: bool = True,
+    view: View | None = None,
 ) -> Figure:
     """One panel a forecast, each `inches` wide, all on the same view.
 
@@ -70,12 +71,13 @@ def draw(
     other_modes: how many of each other agent's most probable modes to draw.
     world_panels: give so many of a joint forecast's most probable worlds a panel each.
     errors: say under each panel's title how far off its forecast is.
+    view: what to show, in place of the view that suits this scene.
     """
     if not (0 < zoom < math.inf and 0 < inches < math.inf and other_modes >= 0 and world_panels >= 0):
         raise UserError("zoom and inches must be above 0, and other_modes and world_panels at least 0.")
     drawings = _drawings(scene, panels or [("", None)], world_panels)
     forecasts = [drawing.forecast for drawing in drawings if drawing.forecast]
-    view = choose_view(scene, forecasts, zoom, heading_up)
+    view = view or choose_view(scene, forecasts, zoom, heading_up)
 
     figure = SceneFigure(dpi=150 if step is None else 80, layout=ConstrainedLayoutEngine(h_pad=_PADDING_IN))
     columns = len(drawings) if len(drawings) <= _MOST_COLUMNS else 3

@@ -3,9 +3,9 @@
 import itertools
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from loader.pipeline import Pipeline, require_finite, run_network
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
 from utils.moved import current_name
+
+if TYPE_CHECKING:
+    from data.recordings.recording import Recording
 
 _OUR_DATASET = "data.dataset:SceneDataset"
 BATCH_SIZE = 16
@@ -89,6 +92,21 @@ class Predictor:
         return forecasts
 
     __call__ = predict
+
+    def predict_along(
+        self, recording: "Recording", agents: str = "all", stride: int = 1
+    ) -> Iterator[tuple[Scene, Forecast]]:
+        """A scene and its forecast at every `stride` steps of the model's rate, from the recording's start to its end.
+
+        The map is prepared once, and no forecast reads a later row. A step at which nobody is seen gives nothing.
+        """
+        if self.spec is None:
+            raise UserError("this Predictor does not know its model's rate. Make it with Predictor.from_checkpoint.")
+        if stride < 1:
+            raise UserError(f"stride is {stride}. It must be at least 1.")
+        windows = recording.windows(self.spec)
+        scenes = (windows.scene(now) for now in range(0, len(windows), stride) if windows.has_agents(now))
+        return ((scene, self.predict(scene, agents)) for scene in scenes)
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:

@@ -77,23 +77,34 @@ def _add_machine(parser: argparse.ArgumentParser) -> Callable[..., Any]:
     return add
 
 
+def _add_recording(parser: argparse.ArgumentParser, about_stride: str) -> Callable[..., Any]:
+    add = parser.add_argument_group("recordings").add_argument
+    add("--stride", type=_at_least(1), metavar="N", help=about_stride)
+    add("--lanes", type=Path, metavar="FILE", help="the centrelines for a table of tracks, as GeoJSON or CSV")
+    add("--clock_hz", type=_positive, metavar="N", help="how much its clock counts in a second; default: by its unit")
+    return add
+
+
 def preprocess_flags() -> argparse.ArgumentParser:
     parser = _parser(
-        "Read Argoverse 1, Argoverse 2, ETH/UCY or your own data into a feature store. If stopped, it can go on.",
+        "Read Argoverse, Waymo, ETH/UCY, recordings or your own data into a feature store. If stopped, it can go on.",
         "python preprocess.py --data_dir ~/argoverse2 --save_dir features/av2",
+        "python preprocess.py --tracks drive.csv --lanes roads.geojson --data_ver av2 --mode val --save_dir own",
     )
     group = parser.add_argument_group("input")
     source = group.add_mutually_exclusive_group(required=True).add_argument
     source("--data_dir", type=Path, metavar="RAW", help="the download's root, or with --mode one split's folder")
+    source("--tracks", nargs="+", default=[], type=Path, metavar="FILE", help="your own recordings, as CSV or Parquet")
     source("--synthetic", type=_at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
     add = group.add_argument
-    add("--data_ver", metavar="NAME", help="av1, av2, eth_ucy or your own file.py:SPEC; default: by the files, or av1")
-    add("--convention", metavar="A|B", help="ETH/UCY: B drops the windows that hold one person; default: A")
+    add("--data_ver", metavar="NAME", help="av1, av2, eth_ucy, waymo or your own file.py:SPEC; default: by the files")
+    add("--convention", metavar="NAME", help="ETH/UCY: A (the default) or B; Waymo: marginal or interactive")
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
     add("--set_aside", type=_share, metavar="SHARE", help="read train alone, and write so much of its streets as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
+    _add_recording(parser, "cut a scene every N steps; default: one a second")
     add = parser.add_argument_group("synthetic scenes").add_argument
     add("--seed", type=_at_least(0), default=0, help="default: %(default)s")
     add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
@@ -185,13 +196,18 @@ def visualize_flags() -> argparse.ArgumentParser:
     parser = _parser(
         "Draw a scene and its forecasts. No display is needed.",
         "python visualize.py --features_dir features/av1 --worst 3 --predictions ours.parquet --output worst.png",
+        "python visualize.py --recording drive.csv --lanes roads.geojson --model_path best.tar --output drive.gif",
     )
     group = parser.add_argument_group("scene")
-    group.add_argument("--features_dir", type=Path, required=True, metavar="DIR", help="what preprocess.py wrote")
+    group.add_argument("--features_dir", type=Path, metavar="DIR", help="what preprocess.py wrote")
     group.add_argument("--mode", choices=SPLITS, default="val", help="default: %(default)s")
     add = group.add_mutually_exclusive_group(required=True).add_argument
     add("--scene", metavar="ID")
     add("--worst", type=_at_least(1), metavar="N", help="the scenes with the first file's highest minfde_k")
+    add("--recording", metavar="ID", help="animate one of the features' recordings; or a log's folder, or a table")
+    add = _add_recording(parser, "show every Nth scene; default: 100 at the most")
+    add("--model_path", metavar="CKPT", help="forecast every agent with this, in place of --predictions")
+    add("--shipped_only", action="store_true", help=_SHIPPED_ONLY)
     add = parser.add_argument_group("figure").add_argument
     add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
     add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")

@@ -62,6 +62,6 @@ def as_columns(encoded: Sequence[bytes], columns_type: Any, absent: float) -> np
     for length in np.flatnonzero(np.bincount(lengths)):
         is_alike = lengths == length
         if not read(is_alike, list(itertools.compress(encoded, is_alike.tolist()))):
-            for row in np.flatnonzero(is_alike):
+            for row in np.flatnonzero(is_alike).tolist():
                 read([row], [encoded[row]])
     return table

@@ -12,25 +12,28 @@ _CENTRELINE_POINTS = 10
 
 
 def lane_pieces(road_map: RoadMap, origin: np.ndarray) -> tuple[Lanes, np.ndarray]:
-    """The lane pieces, and the points of the centrelines that they were cut from: [points, 2].
+    """The lane pieces, and the points of the centrelines that they were cut from: [points, 2]."""
+    centres = centrelines(road_map, origin)
+    lanes = np.arange(len(centres))  # they are the first elements
+    pieces = scene_lanes(centres, road_map.elements.flags[lanes], lane_links(road_map, lanes), AV2)
+    return pieces, centres.reshape(-1, 2)
 
-    Not every file has the `centerline` key, so those centrelines are always the mean of the two boundaries.
-    """
+
+def centrelines(road_map: RoadMap, origin: np.ndarray) -> np.ndarray:
+    """[lanes, points, 2]. Not every file has the `centerline` key, so they are always the mean of the boundaries."""
     lines = road_map.lines
-    flags = road_map.elements.flags[road_map.elements.kind == Element.LANE]  # the lanes are the first elements
+    count = np.count_nonzero(road_map.elements.kind == Element.LANE)
     is_boundary = (lines.part == Part.LEFT_BOUNDARY) | (lines.part == Part.RIGHT_BOUNDARY)
-    if np.count_nonzero(is_boundary) < 2 * len(flags):
+    if np.count_nonzero(is_boundary) < 2 * count:
         raise UserError("a lane has no points")
-    centres = np.zeros((0, _CENTRELINE_POINTS, 2))
-    if len(flags):
-        counts = np.diff(lines.offsets)
-        points = lines.xyz[is_boundary.repeat(counts)] - [*origin, 0]
-        points[np.isnan(points)] = 0  # a missing z
-        boundaries = Polylines(points, counts[is_boundary])
-        edges = boundaries.sample(np.arange(2 * len(flags)), np.linspace(0, 1, _CENTRELINE_POINTS))
-        centres = (edges[0::2] + edges[1::2]) / 2
-    links = lane_links(road_map, np.arange(len(flags)))
-    return scene_lanes(centres, flags, links, AV2), centres.reshape(-1, 2)
+    if not count:
+        return np.zeros((0, _CENTRELINE_POINTS, 2))
+    counts = np.diff(lines.offsets)
+    points = lines.xyz[is_boundary.repeat(counts)] - [*origin, 0]
+    points[np.isnan(points)] = 0  # a missing z
+    boundaries = Polylines(points, counts[is_boundary])
+    edges = boundaries.sample(np.arange(2 * count), np.linspace(0, 1, _CENTRELINE_POINTS))
+    return (edges[0::2] + edges[1::2]) / 2
 
 
 def polygons(road_map: RoadMap, origin: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:

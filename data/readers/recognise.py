@@ -11,6 +11,7 @@ from utils.errors import UserError, nearest
 from utils.resolve import find_module, load_file
 from utils.stored_names import resolve_role
 
+SENSOR_LOG_FILES = ("city_SE3_egovehicle.feather", "annotations_with_ego.feather", "annotations.feather")
 _FILES_LOOKED_AT = 1000
 
 
@@ -33,12 +34,17 @@ def named_spec(text: str) -> Spec:
 
 def recognise(root: Path) -> Spec:
     """The shipped data set that a folder holds. Argoverse is the default, and its reader tells 1 from 2."""
+    files = first_files(root)
+    return next((spec for spec in SPECS.values() if reader_of(spec).recognises(files)), AV1)
+
+
+def first_files(root: Path) -> list[PurePath]:
     require_folder(root)
     files = []
     with suppress(OSError, UserError):  # the reader reports these, if they touch what it needs
         for name in itertools.islice(walk(root), _FILES_LOOKED_AT):
             files.append(PurePath(name))
-    return next((spec for spec in SPECS.values() if reader_of(spec).recognises(files)), AV1)
+    return files
 
 
 def reader_of(spec: Spec) -> type[Download]:

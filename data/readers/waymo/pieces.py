@@ -39,6 +39,6 @@ def _piece_signals(signals: Signals, element: np.ndarray, start_xy: np.ndarray) 
 
 def crossings(road_map: RoadMap, origin: np.ndarray) -> list[np.ndarray]:
     lines = road_map.lines
-    of_crossings = np.flatnonzero(road_map.elements.kind[lines.element] == Element.CROSSING)
+    of_crossings = np.flatnonzero(road_map.elements.kind[lines.element] == Element.CROSSING).tolist()
     outlines = [lines.points(line)[:, :2] - origin for line in of_crossings]
     return [outline.astype(np.float32) for outline in outlines if len(outline) > 2]

@@ -72,7 +72,7 @@ def _tracks(scenario: Any, spec: Spec) -> tuple[np.ndarray, Tracks]:
     """The origin and the tracks. The first target is the focal agent. Those seen only in the future are left out."""
     states = _states(scenario, spec.steps)  # [tracks, steps, columns]
     valid = states[..., _VALID] > 0
-    is_observed = valid[:, : spec.obs_len].any(1)
+    is_observed = np.asarray(valid[:, : spec.obs_len].any(1))
     difficulty = {target.index: target.difficulty for target in scenario.targets}
     if unseen := [scenario.tracks[index].id for index in difficulty if not is_observed[index]]:
         raise UserError(f"the target {some(unseen)} of scenario {scenario.id} is never observed")
