@@ -24,6 +24,7 @@ from loader.pipeline import Pipeline, require_finite, run_network
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
 from utils.moved import current_name
+from utils.runtime import keep_freed_memory
 
 if TYPE_CHECKING:
     from data.recordings.recording import Recording
@@ -104,6 +105,7 @@ class Predictor:
             raise UserError("this Predictor does not know its model's rate. Make it with Predictor.from_checkpoint.")
         if stride < 1:
             raise UserError(f"stride is {stride}. It must be at least 1.")
+        keep_freed_memory()
         windows = recording.windows(self.spec)
         scenes = (windows.scene(now) for now in range(0, len(windows), stride) if windows.has_agents(now))
         return ((scene, self.predict(scene, agents)) for scene in scenes)

@@ -46,7 +46,7 @@ def _mirrored(view: View, is_mirrored: Tensor) -> View:
 
     others, routes = view.neighbours, view.routes
     other_side = torch.stack([routes.flags[..., flag] for flag in OTHER_SIDE], -1)
-    chosen = is_mirrored[:, None, None, None]
+    chosen = is_mirrored[:, None, None, None].expand_as(other_side).contiguous()  # a broadcast mask is slow on a CPU
     flags = (other_side & chosen) | (routes.flags & ~chosen)
     return view._replace(
         past=flip(view.past),

@@ -3,6 +3,7 @@
 A route's coordinates are the distance along it, from the point beside the target, and the offset to its left.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from utils.geometry import unit
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
 POINTS = POINTS_BEHIND + 1 + POINTS_AHEAD
+_LOG2_E = math.log2(math.e)
 
 
 class Routes(NamedTuple):
@@ -26,6 +28,11 @@ class Routes(NamedTuple):
     is_real: Tensor  # [targets, routes]
     signal: Tensor | None = None  # [targets, routes] of Signal: the first ahead, for a network that reads signals
     to_signal: Tensor | None = None  # [targets, routes]: the distance to its stop line
+
+
+def soft_weight(logit: Tensor) -> Tensor:
+    """`exp`, for logits up to 0. `exp2` is several times quicker on a CPU, and the clamp spares it slow denormals."""
+    return logit.clamp_min(-30).mul_(_LOG2_E).exp2_()
 
 
 def distances_along(spacing: Tensor) -> Tensor:
@@ -58,17 +65,18 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
 
     The nearest point of the route is a soft choice, so that a small move never makes the coordinates jump.
     """
-    targets, count = routes.is_real.shape
     line = routes.xy / routes.spacing[:, None, None, None]
     point = xy / routes.spacing[:, None, None]
-    # Minus the squared distance, expanded into one product. The term |point|² cancels in the softmax.
-    line_terms = torch.cat([2 * line, -line.square().sum(-1, keepdim=True)], -1).flatten(1, 2)
+    # Minus the squared distance, expanded into one product. The term |point|² is the same all along a route.
+    line_terms = torch.cat([2 * line, -line.square().sum(-1, keepdim=True)], -1)
     point_terms = torch.cat([point, torch.ones_like(point[..., :1])], -1)
-    closeness = (line_terms @ point_terms.mT).view(targets, count, POINTS, -1)
-    nearest = (closeness - closeness.amax(2, keepdim=True)).clamp_min(-30).softmax(2)  # the clamp spares slow denormals
+    closeness = point_terms[:, None] @ line_terms.mT  # [targets, routes, n, POINTS]
+    weight = soft_weight(closeness - closeness.detach().amax(3, keepdim=True))
 
-    along = distances_along(routes.spacing)[:, None, :, None].expand(-1, count, -1, -1)
-    foot, course, foot_along = (nearest.mT @ torch.cat([routes.xy, routes.course, along], -1)).split(2, -1)
+    along = distances_along(routes.spacing)[:, None, :, None].expand(-1, line.shape[1], -1, -1)
+    table = torch.cat([routes.xy, routes.course, along], -1)
+    nearest = (table.mT @ weight.mT).mT / weight.sum(3, keepdim=True)  # this way round, the product is quicker
+    foot, course, foot_along = nearest.split(2, -1)
     course = unit(course)
     offset = to_axes(xy[:, None] - foot, course)
     return torch.cat([foot_along + offset[..., :1], offset[..., 1:]], -1), course
