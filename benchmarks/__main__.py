@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import data_rows, every_model, model_rows, scale
+from benchmarks import data_rows, every_model, model_rows, recording_rows, scale, waymo_rows
 from benchmarks.scenes import load_corpora
 from benchmarks.timing import Timer
 from utils.distributed import choose_device
 from utils.errors import run_script
 from utils.runtime import keep_freed_memory
 
-GROUPS = ("data", "speed", "models", "stalls", "options", "sizes", "scale")
+GROUPS = ("data", "speed", "models", "stalls", "options", "sizes", "scale", "waymo", "recordings")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,6 +22,8 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--data_dir", nargs="+", default=[], type=Path, metavar="RAW", help="downloads; default: synthetic scenes")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps, if they are not beside the splits")
+    add("--waymo_dir", type=Path, metavar="RAW", help="one split of Waymo Open Motion, for the group waymo")
+    add("--sensor_dir", type=Path, metavar="RAW", help="Argoverse 2 sensor logs, for the group recordings")
     add("--device", help="default: CUDA where there is one")
     add("--only", nargs="+", choices=GROUPS, default=GROUPS, help="groups of rows; default: all")
     add("--repeats", type=int, default=5, help="default: %(default)s")
@@ -43,6 +45,12 @@ def main(argv: list[str] | None = None) -> None:
                 every_model.run(corpora, timer, device)
             elif group == "scale":
                 scale.run(corpora, str(device))
+            elif group == "waymo" and args.waymo_dir:
+                waymo_rows.run(args.waymo_dir, timer)
+            elif group == "recordings" and args.sensor_dir:
+                recording_rows.run(args.sensor_dir, timer, device)
+            elif group in ("waymo", "recordings"):
+                print(f"the group {group} is left out: it needs real files. See --help")
             else:
                 getattr(model_rows, group)(corpora, timer, device)
 

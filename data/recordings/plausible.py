@@ -53,6 +53,8 @@ def doubts(sightings: Sightings) -> list[str]:
             f"its headings usually point {np.degrees(askew):.0f} degrees from the way that the tracks move. They must "
             "turn anticlockwise from the x axis"
         )
+    if len(seen_once := sightings.ids[np.bincount(sightings.track) == 1]):
+        notes.append(f"the tracks {some(map(repr, seen_once))} have one row each. Is an id misspelt, or a row a total?")
     return notes + unknown_types(sightings)
 
 

@@ -105,8 +105,9 @@ def test_a_faulty_table_is_named_with_its_cause(tmp_path, content, cause):
         (ROWS.assign(heading=359.0), "taken to be in degrees"),
         (ROWS.assign(heading=np.pi / 2), "degrees from the way"),
         (CSV + "ego,8.0,,,car", "1 rows have no position"),
+        (CSV + "EGO,7.04,583056,4507000,car", "'EGO' have one row each"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_nothing_is_guessed_or_left_out_in_silence(tmp_path, rows, note):
     with pytest.warns(UserWarning, match=note):

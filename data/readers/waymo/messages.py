@@ -109,7 +109,8 @@ _SUBMISSION = {
     "AgentPath": [Field(1, "id", "int32"), Field(2, "path", "Path")],
 }
 
-_CLASSES = declare(_SCENARIO | _MAP | _SUBMISSION)
+FIELDS = _SCENARIO | _MAP | _SUBMISSION
+_CLASSES = declare(FIELDS)
 Scenario = _CLASSES["Scenario"]
 States = _CLASSES["States"]
 Points = _CLASSES["Points"]
