@@ -164,11 +164,12 @@ def estimated_velocity(tracks: Tracks, step_s: float) -> np.ndarray:
 
 def velocity_from(xy: np.ndarray, valid: np.ndarray, step_s: float) -> np.ndarray:
     """[agents, steps, 2], [agents, steps] -> the shape of `xy`."""
-    velocity = np.zeros_like(xy)
+    lags = np.zeros(valid.shape, int)
     for lag in range(1, steps_in(_VELOCITY_WINDOW_S, step_s) + 1):  # the longest lag at which the agent was seen wins
-        both = valid[:, lag:] & valid[:, :-lag]
-        np.copyto(velocity[:, lag:], (xy[:, lag:] - xy[:, :-lag]) / (lag * step_s), where=both[..., None])
-    return velocity
+        np.copyto(lags[:, lag:], lag, where=valid[:, lag:] & valid[:, :-lag])
+    earlier = xy.reshape(-1, 2).take(np.arange(lags.size).reshape(lags.shape) - lags, 0)
+    elapsed_s = (np.maximum(lags, 1) * step_s).astype(xy.dtype)  # without a lag, it has not moved
+    return (xy - earlier) / elapsed_s[..., None]
 
 
 def heading_from(velocity: np.ndarray) -> np.ndarray:

@@ -108,7 +108,8 @@ class Predictor:
         keep_freed_memory()
         windows = recording.windows(self.spec)
         scenes = (windows.scene(now) for now in range(0, len(windows), stride) if windows.has_agents(now))
-        return ((scene, self.predict(scene, agents)) for scene in scenes)
+        predict = torch.inference_mode()(self.predict)
+        return ((scene, predict(scene, agents)) for scene in scenes)
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:

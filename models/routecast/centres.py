@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from models.routecast.cloud import Cloud
-from models.routecast.routes import soft_weight
+from models.routecast.routes import LOG2_E, soft_weight
+from models.rows import rows_of
 
 CANDIDATES_A_MODE = 3  # on each route: the points that a centre may start from,
 _CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each component's points
@@ -29,8 +31,17 @@ class Points(NamedTuple):
     weight: Tensor  # [targets, 1, points]
 
 
+class Pulls(NamedTuple):
+    """Each [targets, modes, points], but `weight`. A centre owns `closeness * weight` of a point."""
+
+    distance: Tensor
+    closeness: Tensor  # 1 for a point's nearest centre, and soon 0 for the others
+    weight: Tensor  # [targets, 1, points]
+    strength: Tensor  # times `weight`, these are the weights whose mean is a step towards each centre's median
+
+
 class Shares(NamedTuple):
-    pull: Tensor  # [targets, modes, points]: the weights whose mean is a step towards each centre's median
+    pull: Tensor  # [targets, modes, points]: as in `Pulls`, and with its weight
     prob: Tensor  # [targets, modes]
     error: Tensor  # [targets, modes]
 
@@ -48,9 +59,10 @@ def place_centres(cloud: Cloud, modes: int, candidates_a_component: int) -> Tens
 
 
 def shares_of(centres: Tensor, cloud: Cloud) -> Shares:
-    distance, owned, pull = _pulls(centres, Points(cloud.xy, cloud.weight))
+    pulls = _pulls(centres, Points(cloud.xy, cloud.weight))
+    owned = pulls.closeness * pulls.weight
     prob = owned.sum(2)
-    return Shares(pull / pull.sum(2, keepdim=True), prob, (owned * distance).sum(2) / prob)
+    return Shares(pulls.strength * pulls.weight, prob, (owned * pulls.distance).sum(2) / prob)
 
 
 def _in_blocks(work: Callable[[Tensor, Points], Tensor], places: Tensor, points: Points) -> Tensor:
@@ -60,18 +72,15 @@ def _in_blocks(work: Callable[[Tensor, Points], Tensor], places: Tensor, points:
     """
     if places.device.type != "cpu" or torch.compiler.is_compiling() or not len(places):
         return work(places, points)
-    has_weight = ~(points.weight[:, 0] < _WEIGHTLESS)  # [targets, points]; NaN stays, so that it is reported
-    counts = has_weight.sum(1)
-    blocks, results = [], []
-    for count in counts.unique().tolist():
-        alike = (counts == count).nonzero()[:, 0]
-        kept = has_weight[alike].any(0).nonzero()[:, 0]
-        xy, weight = (values[alike].index_select(2, kept) for values in points)
-        size = max(1, _CPU_PAIRS_A_BLOCK // (places.shape[1] * count))
-        for block, *part in zip(*(values.split(size) for values in (places[alike], xy, weight)), strict=True):
-            results.append(work(block, Points(*part)))
-        blocks.append(alike)
-    order = torch.cat(blocks)
+    has_weight = ~(points.weight < _WEIGHTLESS)  # [targets, 1, points]; NaN stays, so that it is reported
+    counts, order = has_weight.sum((1, 2)).sort(stable=True)
+    distinct, targets = counts.unique_consecutive(return_counts=True)
+    results = []
+    for count, alike in zip(distinct.tolist(), order.split(targets.tolist()), strict=True):
+        for block in alike.split(max(1, _CPU_PAIRS_A_BLOCK // (places.shape[1] * count))):
+            kept = rows_of(has_weight, block).amax((0, 1)).nonzero()[:, 0]
+            part = (rows_of(values, block).gather(2, kept.expand(len(block), values.shape[1], -1)) for values in points)
+            results.append(work(rows_of(places, block), Points(*part)))
     return torch.cat(results)[order.argsort()]
 
 
@@ -92,28 +101,27 @@ def _greedy_starts(candidates: Tensor, points: Points, modes: int) -> Tensor:
 
 def _moved_to_medians(centres: Tensor, points: Points) -> Tensor:
     """Each moves to the median of the points that are nearest to it."""
+    xy_and_one = F.pad(points.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
     for _ in range(_ITERATIONS):
-        _, _, pull = _pulls(centres, points)
-        towards_median = (pull @ points.xy.mT) / pull.sum(2, keepdim=True) - centres
-        centres = centres + _OVERSHOOT * towards_median
+        pulls = _pulls(centres, points)
+        weighted_xy, total = torch.bmm(xy_and_one * pulls.weight, pulls.strength.mT).mT.split(2, 2)
+        centres = centres.lerp(weighted_xy / total, _OVERSHOOT)
     return centres
 
 
-def _pulls(centres: Tensor, points: Points) -> tuple[Tensor, Tensor, Tensor]:
-    """Each point's distance from each centre, the weight that it gives to it, and its pull: [targets, modes, points].
-
-    A point's weight goes to its nearest centre. Dividing that by the distance is Weiszfeld's step towards a median.
-    """
+def _pulls(centres: Tensor, points: Points) -> Pulls:
+    """A point's weight goes to its nearest centre. Dividing that by the distance is Weiszfeld's step to a median."""
     distance = _distances(centres, points.xy)
     nearest = distance.amin(1, keepdim=True)
     expected = (points.weight * nearest).sum(2, keepdim=True) + 1e-6
-    border = _BORDER_SOFTNESS * (expected + nearest)
-    closeness = soft_weight((nearest - distance) / border)
-    owned = closeness * ((points.weight + 1e-12) / closeness.sum(1, keepdim=True))
-    return distance, owned, owned / (distance + _MEDIAN_SOFTNESS * expected)
+    sharpness = (LOG2_E / _BORDER_SOFTNESS) / (expected + nearest)
+    closeness = soft_weight(torch.addcmul(nearest * sharpness, distance, sharpness, value=-1))
+    weight = (points.weight + 1e-12) / closeness.sum(1, keepdim=True)
+    return Pulls(distance, closeness, weight, closeness / (distance + _MEDIAN_SOFTNESS * expected))
 
 
 def _distances(centres: Tensor, points: Tensor) -> Tensor:
     """[targets, centres, 2], [targets, 2, points] -> [targets, centres, points]."""
-    x, y = centres[..., :1] - points[:, :1], centres[..., 1:] - points[:, 1:]
+    (centre_x, centre_y), (point_x, point_y) = centres.split(1, 2), points.split(1, 1)
+    x, y = centre_x - point_x, centre_y - point_y
     return (x * x).addcmul_(y, y).sqrt_()

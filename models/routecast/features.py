@@ -1,5 +1,6 @@
 """A view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -59,15 +60,19 @@ def route_channels(settings: RoutecastSettings) -> int:
     )
 
 
-def build_features(view: View, settings: RoutecastSettings) -> Features:
-    # Project the target's position, its recent past and its neighbours on every route, all in one go.
+def on_routes(view: View, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
+    """The target's position, its recent past and its neighbours, projected on every route in one go."""
+    past = torch.stack([view.past[:, step] for step in _recent_steps(settings)], 1)
+    return project(view.routes, torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1))
+
+
+def build_features(view: View, settings: RoutecastSettings, projected: Sequence[Tensor] = ()) -> Features:
+    """`projected` is `on_routes` of this view, if that is already known."""
     recent = _recent_steps(settings)
-    past = torch.stack([view.past[:, step] for step in recent], 1)
-    points = torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1)
-    place, course = project(view.routes, points)
+    place, course = projected or on_routes(view, settings)
     start, past_place, neighbour_place = place.split([1, len(recent), settings.n_agents], 2)
 
-    time_s = (torch.arange(settings.g_obs_len, device=past.device) - (settings.g_obs_len - 1)) * settings.g_step_s
+    time_s = (torch.arange(settings.g_obs_len, device=place.device) - (settings.g_obs_len - 1)) * settings.g_step_s
     time_s = time_s + view.lost_s[:, None]  # [targets, steps], from its last sighting
     speed = view.velocity[:, :1].expand_as(view.routes.is_real)
     steady = speed[..., None] * torch.stack([time_s[:, step] for step in recent], 1)[:, None]

@@ -41,7 +41,7 @@ class Embedding(nn.Module):
         """-> [targets, routes, width]."""
         is_heard = self.dropout(features.is_neighbour.float()) > 0  # [targets, neighbours]
         neighbours = self.neighbour(features.neighbour).relu() * is_heard[:, None, :, None]
-        crowd = self.crowd(torch.cat([neighbours.max(2).values, neighbours.mean(2)], 2))
+        crowd = self.crowd(torch.cat([_highest(neighbours, 2), neighbours.mean(2)], 2))
         surroundings = self.dropout(self.route(features.route)) + self.dropout(crowd)
         return (self.own(features.own)[:, None] + surroundings).float()
 
@@ -61,7 +61,7 @@ class RouteLayer(nn.Module):
         """tokens: [targets, routes, width]; is_real: [targets, routes]."""
         normed = self.norm(tokens)
         if self.compare is not None:
-            highest = (normed + torch.where(is_real, 0.0, ABSENT_LOGIT)[..., None]).max(1).values
+            highest = _highest(normed + torch.where(is_real, 0.0, ABSENT_LOGIT)[..., None], 1)
             counts = is_real.float()
             mean = (normed * (counts / counts.sum(1, keepdim=True))[..., None]).sum(1)
             normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
@@ -139,6 +139,11 @@ class MixtureHead(nn.Module):
             scale=settings.unit_m * scale,
             correlation=_HIGHEST_CORRELATION * (correlation.flatten(1, 2) + 1.5).sigmoid(),
         )
+
+
+def _highest(values: Tensor, axis: int) -> Tensor:
+    """`max` also finds the places, which a backward pass gains by and a forecast only pays for."""
+    return values.max(axis).values if values.requires_grad else values.amax(axis)
 
 
 def for_both_axes(basis: Tensor) -> Tensor:

@@ -27,6 +27,11 @@ def with_mirror_image(view: View) -> View:
     return _mirrored(twice, torch.cat([view.is_mirrored, ~view.is_mirrored]))
 
 
+def with_flipped(xy: Tensor) -> Tensor:
+    """Likewise for points alone: [targets, ..., 2] -> [2 x targets, ..., 2]."""
+    return torch.cat([xy, torch.stack([xy[..., 0], -xy[..., 1]], -1)])
+
+
 def mirrored_back(mixture: Mixture, is_mirrored: Tensor) -> Mixture:
     return mixture._replace(mean=_flip(mixture.mean, is_mirrored), course=_flip(mixture.course, is_mirrored))
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from models.routecast.centres import CANDIDATES_A_MODE, GREEDY_STRIDE, Shares, place_centres, shares_of
-from models.routecast.cloud import cloud_of
+from models.routecast.cloud import Cloud, cloud_of
 from models.routecast.mixture import Mixture
 from models.routecast.routes import from_axes
 
@@ -47,23 +48,34 @@ def _choose(mixture: Mixture, modes: int, points: int, candidates: int) -> Modes
     shares = shares_of(place_centres(cloud, modes, candidates), cloud)
 
     # A mode's path is the mean of its points' paths. Each is its component's, and the error that leads to that point.
-    pull = shares.pull.unflatten(2, (-1, points))  # [targets, modes, components, points]
-    mean_pattern = torch.einsum("tkcp,cpa->tkca", pull, cloud.pattern)
+    of_component, *mean_pattern = _by_component(shares, cloud)
     growth = mixture.growth()
-    along, left = (growth * axis for axis in torch.eye(2, device=pull.device))
+    along, left = (growth * axis for axis in torch.eye(2, device=growth.device))
     basis = torch.cat([mixture.mean, from_axes(along, mixture.course), from_axes(left, mixture.course)], 1)
-    waypoints = torch.cat([pull.sum(3), *mean_pattern.unbind(-1)], 2) @ basis.flatten(2)
-    return Modes(mean_path + waypoints.unflatten(2, (-1, 2)), shares.prob, _error_along(shares, mixture))
+    waypoints = torch.cat([of_component, *mean_pattern], 2) @ basis.flatten(2)
+    error = _error_along(shares, of_component, mixture)
+    return Modes(mean_path + waypoints.unflatten(2, (-1, 2)), shares.prob, error)
 
 
 def components_as_modes(mixture: Mixture) -> Modes:
     """The components overlap, so a weight is not the chance of being the nearest. That is found as for any modes."""
-    shares = shares_of(mixture.mean[:, :, -1], cloud_of(mixture, _POINTS_A_MODE))
-    return Modes(mixture.mean, shares.prob, _error_along(shares, mixture))
+    cloud = cloud_of(mixture, _POINTS_A_MODE)
+    shares = shares_of(mixture.mean[:, :, -1], cloud)
+    of_component, _, _ = _by_component(shares, cloud)
+    return Modes(mixture.mean, shares.prob, _error_along(shares, of_component, mixture))
 
 
-def _error_along(shares: Shares, mixture: Mixture) -> Tensor:
+def _by_component(shares: Shares, cloud: Cloud) -> tuple[Tensor, ...]:
+    """Each [targets, modes, components]: the share of a mode's pull, and its sums of the pattern along and across."""
+    components, points, _ = cloud.pattern.shape
+    pull = shares.pull.reshape(-1, components, points).permute(1, 2, 0)  # [components, points, targets x modes]
+    one_and_pattern = F.pad(cloud.pattern, (1, 0), value=1.0)
+    sums = torch.bmm(one_and_pattern.mT, pull).permute(1, 2, 0)  # [3, targets x modes, components]
+    sums = sums.reshape(3, -1, shares.pull.shape[1], components)
+    return (sums / sums[0].sum(2, keepdim=True)).unbind(0)
+
+
+def _error_along(shares: Shares, of_component: Tensor, mixture: Mixture) -> Tensor:
     """A mode's error at the end, carried back to earlier waypoints by its components' scales."""
-    of_component = shares.pull.unflatten(2, (mixture.scale.shape[1], -1)).sum(3)
     spread = of_component @ mixture.scale.sum(3)  # [targets, modes, waypoints]
     return shares.error[..., None] * spread / spread[..., -1:]

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from data.batch import Batch, Paths, first_rows
 from models.base import Forecaster, Tensors
-from models.routecast.features import Features, build_features
+from models.routecast.features import Features, build_features, on_routes
 from models.routecast.lane_graph import Lanes
 from models.routecast.layers import Embedding, MixtureHead, RouteLayer
-from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_mirror_image
+from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_flipped, with_mirror_image
 from models.routecast.mixture import Mixture
 from models.routecast.modes import Modes, choose_modes, components_as_modes
 from models.routecast.settings import RoutecastSettings
@@ -59,9 +59,14 @@ class Routecast(Forecaster):
         if self.settings.reads_signals and lanes.signal is None:
             lanes = lanes._replace(signal=torch.zeros_like(lanes.valid, dtype=torch.int64))  # none is known
         view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
-        if self.settings.mirror_view:
-            view = randomly_mirrored(view) if self.training else with_mirror_image(view)
-        return Inputs(view, build_features(view, self.settings), frames, targets, focal, _rows_of(targets, observed))
+        projected = []
+        if self.settings.mirror_view and self.training:
+            view = randomly_mirrored(view)
+        elif self.settings.mirror_view:
+            projected = [with_flipped(points) for points in on_routes(view, self.settings)]  # half the work
+            view = with_mirror_image(view)
+        features = build_features(view, self.settings, projected)
+        return Inputs(view, features, frames, targets, focal, _rows_of(targets, observed))
 
     def forward(self, inputs: Inputs) -> Outputs:
         routes = inputs.view.routes

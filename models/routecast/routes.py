@@ -14,7 +14,8 @@ from utils.geometry import unit
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
 POINTS = POINTS_BEHIND + 1 + POINTS_AHEAD
-_LOG2_E = math.log2(math.e)
+LOG2_E = math.log2(math.e)
+_LEAST_BITS = -30 * LOG2_E
 
 
 class Routes(NamedTuple):
@@ -30,9 +31,12 @@ class Routes(NamedTuple):
     to_signal: Tensor | None = None  # [targets, routes]: the distance to its stop line
 
 
-def soft_weight(logit: Tensor) -> Tensor:
-    """`exp`, for logits up to 0. `exp2` is several times quicker on a CPU, and the clamp spares it slow denormals."""
-    return logit.clamp_min(-30).mul_(_LOG2_E).exp2_()
+def soft_weight(bits: Tensor) -> Tensor:
+    """In place, `exp` of logits up to 0 that were multiplied by LOG2_E.
+
+    On a CPU `exp2` is several times quicker than `exp`, and the clamp spares it slow denormals.
+    """
+    return bits.clamp_min_(_LEAST_BITS).exp2_()
 
 
 def distances_along(spacing: Tensor) -> Tensor:
@@ -69,7 +73,7 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
     point = xy / routes.spacing[:, None, None]
     # Minus the squared distance, expanded into one product. The term |point|² is the same all along a route.
     line_terms = torch.cat([2 * line, -line.square().sum(-1, keepdim=True)], -1)
-    point_terms = torch.cat([point, torch.ones_like(point[..., :1])], -1)
+    point_terms = LOG2_E * torch.cat([point, torch.ones_like(point[..., :1])], -1)
     closeness = point_terms[:, None] @ line_terms.mT  # [targets, routes, n, POINTS]
     weight = soft_weight(closeness - closeness.detach().amax(3, keepdim=True))
 
