@@ -18,7 +18,7 @@ from evaluation.report import build_report, format_report, variant_key, write_re
 from evaluation.scene_totals import TOTALS_FILE, future_checksum, write_totals
 from evaluation.scores import Scores
 from evaluation.split import Split
-from evaluation.submission import submission_type
+from evaluation.submission import Submission, submission_type
 from utils.errors import UserError, some
 from utils.files import new_folder, remove_leftovers
 from utils.locks import FolderLock
@@ -55,23 +55,15 @@ class Evaluation:
         if not split.labelled and (args.mode != "test" or args.baseline):
             raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
         self.enters_scored = split.agents == "scored" or "focal" not in (split.agents, split.spec.agents)
-        info = dict(getattr(args, "submission_info", ()))
-        if info and not args.submission:
-            raise UserError("--submission_info needs --submission FILE.")
-        if args.submission:
-            self._check_submission()
         self.baseline = open_predictions(args.baseline) if args.baseline else None
         if self.baseline:
             split.match(self.baseline)
-        self._submission = None
-        if args.submission:
-            self._submission = submission_type(split.spec)(split.whole_spec, split.scene_ids)
-            split.notes += self._submission.describe(info, parameters)
         evaluator = evaluator or TrajPredictionEvaluator({"miss_thres": miss_m})
         top_k = getattr(args, "top_k", None)
         self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
         if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
             split.store.read_whole_map()
+        self._submission = self._open_submission(parameters)
         self._evaluator = evaluator
         self._futures: dict[str, int] = {}  # each scene's checksum
         self.folder = args.output_dir or new_folder("eval")
@@ -83,16 +75,22 @@ class Evaluation:
         if taken := [path for path in outputs if (inputs + outputs).count(path) > 1]:
             raise UserError(f"{taken[0]} would be overwritten. Choose another --output_dir or --submission.")
 
-    def _check_submission(self) -> None:
-        spec = self.split.whole_spec
-        if self.enters_scored and not submission_type(spec).multi_agent:
+    def _open_submission(self, parameters: int | None) -> Submission | None:
+        split, spec = self.split, self.split.whole_spec
+        info = dict(getattr(self.args, "submission_info", ()))
+        if not self.args.submission:
+            if info:
+                raise UserError("--submission_info needs --submission FILE.")
+            return None
+        submission = submission_type(spec)(spec, split.scene_ids)
+        if self.enters_scored and not submission.multi_agent:
             raise UserError(f"{spec.name} has no multi-agent challenge. Write its --submission with --agents focal.")
-        if submission_type(spec).needs_all_scored and self.split.agents not in ("scored", "all"):
+        if submission.needs_all_scored and split.agents not in ("scored", "all"):
             raise UserError(f"a --submission for {spec.name} holds all the scored agents. Leave out --agents.")
-        if self.split.steps != spec.pred_len:
-            raise UserError(
-                f"a --submission needs all {spec.pred_len} steps, and only {self.split.steps} are predicted."
-            )
+        if split.steps != spec.pred_len:
+            raise UserError(f"a --submission needs all {spec.pred_len} steps, and only {split.steps} are predicted.")
+        split.notes += submission.describe(info, parameters)
+        return submission
 
     def run(self, items: Iterator[Item], facts: Callable[[], dict[str, Any]] = dict) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

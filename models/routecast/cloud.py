@@ -17,23 +17,25 @@ class Cloud(NamedTuple):
     xy: Tensor  # [targets, 2, components x points]
     weight: Tensor  # [targets, 1, components x points]
     pattern: Tensor  # [components, points, 2]: from the component's mean, along and across, in its scales
+    is_real: Tensor  # [targets, components]
 
 
-def cloud_of(mixture: Mixture, points: int) -> Cloud:
-    """So many points for each component."""
-    pattern = _pattern(mixture.log_weight.shape[1], points, mixture.mean.device)
+def cloud_of(mixture: Mixture, pattern: Tensor) -> Cloud:
+    points = pattern.shape[1]
     along, left = pattern.movedim(2, 0).contiguous()  # each [components, points]
 
     # Where a step of one scale leads, along each component's course and to its left: [targets, 2, components, 1].
     scale, course = mixture.scale[:, :, -1], mixture.course[:, :, -1]
-    step_along, step_left = (from_axes(scale * axis, course).mT[..., None] for axis in torch.eye(2, device=scale.device))
+    step_along, step_left = (
+        from_axes(scale * axis, course).mT[..., None] for axis in torch.eye(2, device=scale.device)
+    )
     end = mixture.mean[:, :, -1].mT[..., None]
     ends = (step_along.contiguous() * along).addcmul_(step_left, left).add_(end)  # [targets, 2, components, points]
     weight = mixture.log_weight.clamp_min(-30).exp()[..., None].expand(-1, -1, points) / points
-    return Cloud(ends.flatten(2), weight.flatten(1)[:, None], pattern)
+    return Cloud(ends.flatten(2), weight.flatten(1)[:, None], pattern, mixture.is_real)
 
 
-def _pattern(components: int, points: int, device: torch.device) -> Tensor:
+def point_pattern(components: int, points: int, device: torch.device) -> Tensor:
     """Points that are evenly spread over a standard Student-t, from its middle outwards: [components, points, 2].
 
     They lie on a sunflower's spiral, which each component enters at another place.

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.layers import mlp
-from models.routecast.layers import ABSENT_LOGIT
+from models.routecast.mixture import ABSENT_LOGIT
 from models.routecast.partners import Partners
 from models.routecast.settings import JointSettings
 from models.routecast.worlds import Outlook

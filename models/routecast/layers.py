@@ -1,17 +1,18 @@
 """Routecast's layers: from features to one token a route, and from tokens to the mixture."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from models.layers import mlp
 from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels, route_channels
-from models.routecast.mixture import Mixture
+from models.routecast.mixture import ABSENT_LOGIT, Mixture
 from models.routecast.routes import Routes, from_axes, lay_on
 from models.routecast.settings import RoutecastSettings
+from models.rows import rows_of, rows_or_zeros, rows_where
 from utils.geometry import bernstein, sunflower, unit
-
-ABSENT_LOGIT = -1e4
 
 # What an output of 1 stands for, in the model's unit.
 _ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
@@ -37,13 +38,17 @@ class Embedding(nn.Module):
         self.crowd = nn.Linear(2 * narrow, width)
         self.dropout = nn.Dropout(settings.input_dropout)
 
-    def forward(self, features: Features) -> Tensor:
-        """-> [targets, routes, width]."""
+    def forward(self, features: Features, is_real: Tensor) -> Tensor:
+        """is_real: [targets, routes] -> [targets, routes, width]."""
         is_heard = self.dropout(features.is_neighbour.float()) > 0  # [targets, neighbours]
-        neighbours = self.neighbour(features.neighbour).relu() * is_heard[:, None, :, None]
-        crowd = self.crowd(torch.cat([_highest(neighbours, 2), neighbours.mean(2)], 2))
-        surroundings = self.dropout(self.route(features.route)) + self.dropout(crowd)
+        is_heard = is_heard[:, None].expand(-1, is_real.shape[1], -1)
+        surroundings = _for_real_routes(self._surroundings, is_real, features.route, features.neighbour, is_heard)
         return (self.own(features.own)[:, None] + surroundings).float()
+
+    def _surroundings(self, route: Tensor, neighbour: Tensor, is_heard: Tensor) -> Tensor:
+        neighbours = self.neighbour(neighbour).relu() * is_heard[..., None]  # [..., neighbours, narrow]
+        crowd = self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
+        return self.dropout(self.route(route)) + self.dropout(crowd)
 
 
 class RouteLayer(nn.Module):
@@ -65,7 +70,7 @@ class RouteLayer(nn.Module):
             counts = is_real.float()
             mean = (normed * (counts / counts.sum(1, keepdim=True))[..., None]).sum(1)
             normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
-        return tokens + self.dropout(self.update(normed))
+        return tokens + self.dropout(_for_real_routes(self.update, is_real, normed))
 
 
 class MixtureHead(nn.Module):
@@ -139,6 +144,18 @@ class MixtureHead(nn.Module):
             scale=settings.unit_m * scale,
             correlation=_HIGHEST_CORRELATION * (correlation.flatten(1, 2) + 1.5).sigmoid(),
         )
+
+
+def _for_real_routes(part: Callable[..., Tensor], is_real: Tensor, *inputs: Tensor) -> Tensor:
+    """`part(*inputs)`, each [targets, routes, ...]. Most routes are absent, and a forecast on a CPU skips those.
+
+    A GPU would have to wait to learn which they are, and a compiled graph cannot depend on them.
+    """
+    if torch.is_grad_enabled() or is_real.device.type != "cpu" or torch.compiler.is_compiling():
+        return part(*inputs)
+    rows = is_real.flatten().nonzero()[:, 0]
+    packed = part(*(rows_of(values.flatten(0, 1), rows) for values in inputs))
+    return rows_or_zeros(packed, rows_where(is_real))
 
 
 def _highest(values: Tensor, axis: int) -> Tensor:

@@ -15,6 +15,7 @@ from models.routecast.routes import to_axes
 from utils.masks import last_seen
 
 DEGREES_OF_FREEDOM = 4.0
+ABSENT_LOGIT = -1e4  # of the components of a route that does not exist
 
 
 class Mixture(NamedTuple):
@@ -25,6 +26,11 @@ class Mixture(NamedTuple):
     course: Tensor  # [targets, components, waypoints, 2]: the direction that counts as "along"
     scale: Tensor  # [targets, components, waypoints, 2]
     correlation: Tensor  # [targets, components, 2]
+
+    @property
+    def is_real(self) -> Tensor:
+        """[targets, components]. One whose weight is NaN counts, so that the fault is passed on."""
+        return ~(self.log_weight < ABSENT_LOGIT / 2)
 
     def mean_path(self) -> Tensor:
         """[targets, waypoints, 2]."""

@@ -72,7 +72,7 @@ class Routecast(Forecaster):
         routes = inputs.view.routes
 
         # One token for each route of each target, which then learns how it compares with the target's other routes.
-        tokens = self.embedding(inputs.features)  # [targets, routes, width]
+        tokens = self.embedding(inputs.features, routes.is_real)  # [targets, routes, width]
         for layer in self.layers:
             tokens = layer(tokens, routes.is_real)
 
