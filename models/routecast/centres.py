@@ -42,16 +42,17 @@ class Shares(NamedTuple):
     error: Tensor  # [targets, modes]
 
 
+def candidate_pattern(pattern: Tensor, count: int) -> Tensor:
+    """The points that a centre may start from: [components, points, 2] -> [components, count, 2]."""
+    stride = max(1, int(_CANDIDATE_SHARE * pattern.shape[1] / count))
+    return pattern[:, : stride * count : stride]
+
+
 @torch.no_grad()
-def place_centres(cloud: Cloud, modes: int, candidates_a_component: int) -> Tensor:
-    """[targets, modes, 2]."""
-    points = cloud.pattern.shape[1]
-    stride = max(1, int(_CANDIDATE_SHARE * points / candidates_a_component))
-    by_component = cloud.xy.unflatten(2, (-1, points))
-    candidates = by_component[..., : stride * candidates_a_component : stride].flatten(2).mT  # [targets, n, 2]
-    is_candidate = cloud.is_real[..., None].expand(-1, -1, candidates_a_component).flatten(1)
+def place_centres(cloud: Cloud, candidates: Tensor, modes: int) -> Tensor:
+    """[targets, candidates, 2] -> [targets, modes, 2]."""
     some = Points(cloud.xy[:, :, 1::GREEDY_STRIDE].contiguous(), cloud.weight[:, :, 1::GREEDY_STRIDE])
-    starts = _greedy_starts(candidates, is_candidate, some, modes)
+    starts = _greedy_starts(candidates, some, modes)
     return _moved_to_medians(starts, Points(cloud.xy, cloud.weight))
 
 
@@ -62,7 +63,7 @@ def shares_of(centres: Tensor, cloud: Cloud) -> Shares:
     return Shares(pulls.strength * pulls.weight, prob, (owned * pulls.distance).sum(2) / prob)
 
 
-def _greedy_starts(candidates: Tensor, is_candidate: Tensor, points: Points, modes: int) -> Tensor:
+def _greedy_starts(candidates: Tensor, points: Points, modes: int) -> Tensor:
     """Start at the mean. Then add, one at a time, the candidate that most lowers the expected distance."""
     weight = points.weight / points.weight.sum(2, keepdim=True)
     mean = weight @ points.xy.mT
@@ -70,8 +71,7 @@ def _greedy_starts(candidates: Tensor, is_candidate: Tensor, points: Points, mod
     least_cost = _distances(mean, points.xy) * weight  # [targets, 1, points], with the centres so far
     chosen = []
     for _ in range(modes - 1):
-        expected = torch.minimum(least_cost, cost).sum(2, keepdim=True)
-        best = torch.where(is_candidate[..., None], expected, torch.inf).argmin(1, keepdim=True)  # [targets, 1, 1]
+        best = torch.minimum(least_cost, cost).sum(2, keepdim=True).argmin(1, keepdim=True)  # [targets, 1, 1]
         least_cost = torch.minimum(least_cost, cost.gather(1, best.expand_as(least_cost)))
         chosen.append(best)
     centres = [mean, *(candidates.gather(1, best.expand_as(mean)) for best in chosen)]
@@ -101,5 +101,7 @@ def _pulls(centres: Tensor, points: Points) -> Pulls:
 
 def _distances(centres: Tensor, points: Tensor) -> Tensor:
     """[targets, centres, 2], [targets, 2, points] -> [targets, centres, points]."""
-    x, y = (centres.mT[..., None] - points[:, :, None]).unbind(1)
-    return (x * x).addcmul_(y, y).sqrt_()
+    x, y = centres[..., :1] - points[:, :1], centres[..., 1:] - points[:, 1:]
+    if x.requires_grad:
+        return (x * x + y * y).sqrt()
+    return x.mul_(x).addcmul_(y, y).rsqrt_().reciprocal_()  # on AMD's processors, `sqrt` is slower than these two

@@ -17,7 +17,6 @@ class Cloud(NamedTuple):
     xy: Tensor  # [targets, 2, components x points]
     weight: Tensor  # [targets, 1, components x points]
     pattern: Tensor  # [components, points, 2]: from the component's mean, along and across, in its scales
-    is_real: Tensor  # [targets, components]
 
 
 def cloud_of(mixture: Mixture, pattern: Tensor) -> Cloud:
@@ -32,7 +31,7 @@ def cloud_of(mixture: Mixture, pattern: Tensor) -> Cloud:
     end = mixture.mean[:, :, -1].mT[..., None]
     ends = (step_along.contiguous() * along).addcmul_(step_left, left).add_(end)  # [targets, 2, components, points]
     weight = mixture.log_weight.clamp_min(-30).exp()[..., None].expand(-1, -1, points) / points
-    return Cloud(ends.flatten(2), weight.flatten(1)[:, None], pattern, mixture.is_real)
+    return Cloud(ends.flatten(2), weight.flatten(1)[:, None], pattern)
 
 
 def point_pattern(components: int, points: int, device: torch.device) -> Tensor:

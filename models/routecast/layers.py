@@ -11,7 +11,7 @@ from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
 from models.routecast.routes import Routes, from_axes, lay_on
 from models.routecast.settings import RoutecastSettings
-from models.rows import rows_of, rows_or_zeros, rows_where
+from models.rows import rows_of
 from utils.geometry import bernstein, sunflower, unit
 
 # What an output of 1 stands for, in the model's unit.
@@ -42,7 +42,7 @@ class Embedding(nn.Module):
         """is_real: [targets, routes] -> [targets, routes, width]."""
         is_heard = self.dropout(features.is_neighbour.float()) > 0  # [targets, neighbours]
         is_heard = is_heard[:, None].expand(-1, is_real.shape[1], -1)
-        surroundings = _for_real_routes(self._surroundings, is_real, features.route, features.neighbour, is_heard)
+        surroundings = _for_each_route(self._surroundings, is_real, features.route, features.neighbour, is_heard)
         return (self.own(features.own)[:, None] + surroundings).float()
 
     def _surroundings(self, route: Tensor, neighbour: Tensor, is_heard: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ class RouteLayer(nn.Module):
             counts = is_real.float()
             mean = (normed * (counts / counts.sum(1, keepdim=True))[..., None]).sum(1)
             normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
-        return tokens + self.dropout(_for_real_routes(self.update, is_real, normed))
+        return tokens + self.dropout(_for_each_route(self.update, is_real, normed))
 
 
 class MixtureHead(nn.Module):
@@ -146,16 +146,19 @@ class MixtureHead(nn.Module):
         )
 
 
-def _for_real_routes(part: Callable[..., Tensor], is_real: Tensor, *inputs: Tensor) -> Tensor:
-    """`part(*inputs)`, each [targets, routes, ...]. Most routes are absent, and a forecast on a CPU skips those.
+def _for_each_route(part: Callable[..., Tensor], is_real: Tensor, *inputs: Tensor) -> Tensor:
+    """`part(*inputs)`, each [targets, routes, ...]. A target's absent routes are all alike, and come last.
 
-    A GPU would have to wait to learn which they are, and a compiled graph cannot depend on them.
+    So a forecast on a CPU works out only the first of them. A GPU would have to wait to learn which that is, and a
+    compiled graph cannot depend on it.
     """
     if torch.is_grad_enabled() or is_real.device.type != "cpu" or torch.compiler.is_compiling():
         return part(*inputs)
-    rows = is_real.flatten().nonzero()[:, 0]
+    is_needed = torch.arange(is_real.shape[1]) <= is_real.sum(1, keepdim=True)
+    rows = is_needed.flatten().nonzero()[:, 0]
     packed = part(*(rows_of(values.flatten(0, 1), rows) for values in inputs))
-    return rows_or_zeros(packed, rows_where(is_real))
+    latest_needed = is_needed.flatten().cumsum(0).view_as(is_needed) - 1
+    return rows_of(packed, latest_needed)
 
 
 def _highest(values: Tensor, axis: int) -> Tensor:

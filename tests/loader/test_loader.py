@@ -36,7 +36,7 @@ def test_mode_val_needs_no_train_split(features, tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*_cfg.py")), ids=lambda path: path.stem)
 def test_every_section_of_a_shipped_config_has_the_shared_keys(path):
     config = Config.load(f"config.{path.stem}").overridden(["net.g_num_modes=3"])
-    steps = next(steps for name, steps in dict(av1=30, av2=60, eth_ucy=12, waymo=80).items() if name in path.stem)
+    steps = 80 if "waymo" in path.stem else 60 if "av2" in path.stem else 12 if "eth_ucy" in path.stem else 30
     assert all((section["g_num_modes"], section["g_pred_len"]) == (3, steps) for section in config.sections.values())
 
 

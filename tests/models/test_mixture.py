@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from benchmarks.pairing import cluster, draw_ends
+from data.collate import batch_of
+from data.store import Store
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
 from models.routecast.modes import choose_modes, components_as_modes
+from tests.support import predictor_for
 
 ALL_VALID = torch.ones(1, 2, dtype=torch.bool)
 
@@ -91,6 +94,17 @@ def test_blocks_of_targets_change_nothing(monkeypatch):
     whole = choose_modes(mixture, 4, 3)
     monkeypatch.setattr("models.routecast.modes._PAIRS_A_BLOCK", 600)
     torch.testing.assert_close(choose_modes(mixture, 4, 3), whole, rtol=0, atol=1e-4)
+
+
+def test_a_cpu_skips_absent_routes_and_changes_nothing(features, monkeypatch):
+    scenes = list(Store(features / "av2" / "val"))[:3]
+    predictor = predictor_for("routecast", "av2")
+    routes = predictor.net.pre_process(batch_of(scenes)).view.routes.is_real.sum(1)
+    assert len(routes.unique()) > 2
+    skipping = predictor.predict(scenes)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # which works out every route, as a GPU does
+    for ours, expected in zip(skipping, predictor.predict(scenes), strict=True):
+        torch.testing.assert_close((ours.xy, ours.prob), (expected.xy, expected.prob), rtol=0, atol=1e-3)
 
 
 def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():
