@@ -14,7 +14,7 @@ from data.spec import WAYMO
 from data.store import Store
 from data.store.writer import write_store
 from data.vocabulary import Flag, Kind, Role
-from tests.made_up_waymo import CORNER, NOW, double, record, scenario, whole, write_waymo
+from tests.made_up_waymo import CORNER, NOW, double, nested, record, scenario, whole, write_waymo
 from tests.support import assert_same_scene
 from utils.errors import UserError
 from utils.messages import as_columns
@@ -75,6 +75,13 @@ def test_the_whole_map_and_its_signals_come_back_from_the_store(tmp_path):
     (piece,) = np.flatnonzero(plain.present_signals())
     assert plain.present_signals()[piece] == Signal.STOP
     np.testing.assert_allclose(plain.lanes.xy[piece, 0] + plain.origin, CORNER + [30, 0], rtol=0, atol=1e-3)
+
+
+def test_a_point_may_leave_out_a_coordinate_that_is_zero():
+    edge = nested(8, whole(1, 99), nested(5, nested(2, double(2, 5)), nested(2, double(1, 6), double(3, 7))))
+    road_map = read_scenario(scenario("a") + edge, WAYMO).map
+    assert road_map.line(10, Part.SHAPE).tolist() == [[0, 5, 0], [6, 0, 7]]
+    assert road_map.line(5, Part.SHAPE)[0].tolist() == [CORNER[0], CORNER[1] - 2, 9]
 
 
 def test_a_download_gives_its_three_splits_and_the_interactive_one_on_request(tmp_path, capsys):

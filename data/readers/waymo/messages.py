@@ -82,6 +82,17 @@ _MAP = {
     ],
 }
 
+# A field that is declared single merges its repeats. So a scenario, read as this, gives all the points of each kind of
+# feature as three columns.
+_MERGED = {
+    "MergedScenario": [Field(8, "features", "MergedFeatures")],
+    "MergedFeatures": [field._replace(type=f"Merged{field.type}") for field in _MAP["Feature"][1:]],
+    "MergedLane": [Field(8, "points", "Points")],
+    "MergedLine": [Field(2, "points", "Points")],
+    "MergedStopSign": [Field(2, "points", "Points")],
+    "MergedArea": [Field(1, "points", "Points")],
+}
+
 _SUBMISSION = {
     "Submission": [
         Field(1, "scenarios", "Predictions", repeated=True),
@@ -110,8 +121,9 @@ _SUBMISSION = {
 }
 
 FIELDS = _SCENARIO | _MAP | _SUBMISSION
-_CLASSES = declare(FIELDS)
+_CLASSES = declare(FIELDS | _MERGED)
 Scenario = _CLASSES["Scenario"]
+MergedScenario = _CLASSES["MergedScenario"]
 States = _CLASSES["States"]
 Points = _CLASSES["Points"]
 Submission = _CLASSES["Submission"]

@@ -1,7 +1,8 @@
 """A Waymo scenario's whole map, with its signals."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,18 +33,18 @@ _MARKS = dict(enumerate(WAYMO.mark_types, 1))
 _M_S_A_MPH = 0.44704
 
 
-def build_road_map(scenario: Any, steps: int) -> RoadMap:
-    """The elements are in the file's order."""
+def build_road_map(scenario: Any, merged: Any, steps: int) -> RoadMap:
+    """From one record, read as a `Scenario` and as a `MergedScenario`. The elements are in the file's order."""
     features = [(feature.id, *_content(feature)) for feature in scenario.features]
     limits.at_most(limits.SCENE_LANES, len(features), "map features")
     stop_signs = [content for _, field, content in features if field == "stop_sign"]
     with_stop_sign = {lane_id for sign in stop_signs for lane_id in sign.lane_ids}
-    encoded: list[bytes] = []
-    for _, _, content in features:
-        encoded += content.points
-    xyz = _points(encoded)  # all in one call
+    points_of = {
+        field: _each_ones_points([content for _, its_field, content in features if its_field == field], merged, field)
+        for field in _ELEMENTS
+    }
 
-    builder, first_point = MapBuilder(), 0
+    builder = MapBuilder()
     for feature_id, field, content in features:
         kind, part = _ELEMENTS[field]
         if kind == Element.LANE:
@@ -53,10 +54,8 @@ def build_road_map(scenario: Any, steps: int) -> RoadMap:
             builder.add_element(feature_id, kind, edge_type)
         for lane_id in content.lane_ids if kind == Element.STOP_SIGN else ():
             builder.add_link(Link.CONTROLLED_LANE, lane_id)
-        if count := len(content.points):
-            mark = _MARKS.get(content.type, "") if kind == Element.ROAD_LINE else ""
-            builder.add_line(part, xyz[first_point : first_point + count], mark)
-            first_point += count
+        if len(xyz := next(points_of[field])):
+            builder.add_line(part, xyz, _MARKS.get(content.type, "") if kind == Element.ROAD_LINE else "")
 
     lane_rows = {feature_id: row for row, (feature_id, field, _) in enumerate(features) if field == "lane"}
     return replace(builder.build(), signals=_signals(scenario.signal_steps, lane_rows, steps))
@@ -68,6 +67,17 @@ def _content(feature: Any) -> tuple[str, Any]:
         if feature.HasField(field):
             return field, getattr(feature, field)
     raise UserError(f"map feature {feature.id} is of a kind that this release does not know")
+
+
+def _each_ones_points(contents: Sequence[Any], merged: Any, field: str) -> Iterator[np.ndarray]:
+    """[points, 3] for each of the features of one kind."""
+    offsets = [0, *itertools.accumulate(len(content.points) for content in contents)]
+    together = getattr(merged.features, field).points
+    if len(together.x) == len(together.y) == len(together.z) == offsets[-1]:
+        xyz = np.column_stack([together.x, together.y, together.z])
+    else:
+        xyz = _points([point for content in contents for point in content.points])
+    return (xyz[start:stop] for start, stop in itertools.pairwise(offsets))
 
 
 def _points(encoded: Sequence[bytes]) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from data import limits
-from data.readers.waymo.messages import Scenario, States
+from data.readers.waymo.messages import MergedScenario, Scenario, States
 from data.readers.waymo.pieces import crossings, lane_pieces
 from data.readers.waymo.road import build_road_map
 from data.scene import Scene, Tracks
@@ -27,7 +27,7 @@ def read_scenario(content: bytes, spec: Spec) -> Scene:
         scenario = Scenario.FromString(content)
         _check(scenario, spec)
         origin, tracks = _tracks(scenario, spec)
-        road_map = build_road_map(scenario, spec.steps)
+        road_map = build_road_map(scenario, MergedScenario.FromString(content), spec.steps)
     except DecodeError as error:
         raise UserError(f"it is not a Scenario ({error}). {_NOT_A_SCENARIO}") from error
 
