@@ -11,10 +11,13 @@ from pathlib import Path
 import pytest
 
 from data.store import Store
+from tests.made_up_recordings import drive, write_geojson
+from tests.made_up_waymo import write_waymo
 from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
 from utils import flags
 
 MANUAL = ["data", "own_data", "configs", "batch", "training", "evaluation", "routecast", "library", "from_simpl"]
+MANUAL += ["waymo", "recordings"]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
 ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -82,7 +85,11 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     for number in "12":
         (tmp_path / f"argoverse{number}").symlink_to(raw / f"av{number}")
     write_pedestrians(tmp_path / "eth_ucy")
+    write_waymo(tmp_path / "waymo")
+    drive(hz=25, seconds=13).to_csv("drive.csv", index=False)
+    write_geojson(tmp_path / "roads.geojson")
     run_pages(PAGES)
+    assert Path("waymo.tar.gz").exists() and list(Store("features/drive/val").positions) == ["drive-49", "drive-69"]
     assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "routecast.onnx", "runs/damped/best.tar"))
     drones = read_json(Path("results/drones/metrics.json"))
     assert (drones["agents"], drones["k"]) == (30, 3) and Path("flight.png").exists()
