@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from data.recordings.resampling import SAME_S, Resampled, Resampler
+from data.recordings.resampling import SAME_S, Resampled, Resampler, zero_for_nan
 from data.recordings.roads import CORE_RANGE_M, PreparedMap, Roads
 from data.recordings.sightings import HEADING, SIZE, VELOCITY, XY, Sightings, Z
 from data.scene import Scene, Tracks, seen_throughout
@@ -44,10 +44,14 @@ class Windows:
     def scene(self, now: int) -> Scene:
         """Its steps that lie outside the recording are not valid."""
         spec = self.spec
-        if not (0 <= now < len(self) and self.has_agents(now)):
-            raise UserError(f"nobody is seen at step {now} of {self.id}, which has steps 0 to {len(self) - 1}")
+        nobody = UserError(f"nobody is seen at step {now} of {self.id}, which has steps 0 to {len(self) - 1}")
+        if not 0 <= now < len(self):
+            raise nobody
         times_s = self._presents_s[now] + (np.arange(spec.steps) - (spec.obs_len - 1)) * spec.step_s
-        origin, tracks = build_tracks(self._rows(self._resampler.at(times_s, spec.obs_len - 1)), spec.horizon)
+        found = self._resampler.at(times_s, spec.obs_len - 1)
+        if not found.valid[:, spec.obs_len - 1].any():
+            raise nobody
+        origin, tracks = build_tracks(self._rows(found), spec.horizon)
         last_xy = tracks.last_seen(spec.obs_len)
         tracks = with_core(tracks, np.hypot(*last_xy.T) < CORE_RANGE_M, spec.obs_len)
         return Scene(
@@ -67,6 +71,7 @@ class Windows:
         focal = _choose_focal(found, self._kind[latest], self._ego[latest], self.spec.obs_len)
         track, step = np.nonzero(valid)
         sighting = found.sighting[valid]
+        motion = _with_motion(found, self.spec.step_s) if self.spec.has_motion else values[..., XY]
         return Rows(
             ids=sightings.ids[found.track].tolist(),
             track=track,
@@ -74,11 +79,16 @@ class Windows:
             kind=self._kind[sighting],
             role=np.where(track == focal, Role.FOCAL.value, Role.UNSCORED.value),
             ego=self._ego[sighting],
-            values=(_with_motion(found, self.spec.step_s) if self.spec.has_motion else values[..., XY])[valid],
+            values=_where_valid(motion, valid),
             source_type=None if sightings.type is None else sightings.type[sighting],
-            z=np.nan_to_num(values[..., Z][valid]) if self._is_given[Z] else None,
-            size=np.nan_to_num(values[..., SIZE][valid]) if self._is_given[SIZE].any() else None,
+            z=zero_for_nan(values[..., Z][valid]) if self._is_given[Z] else None,
+            size=zero_for_nan(_where_valid(values[..., SIZE], valid)) if self._is_given[SIZE].any() else None,
         )
+
+
+def _where_valid(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """`values[valid]`, but quicker: [tracks, steps, columns], [tracks, steps] -> [rows, columns]."""
+    return values.reshape(valid.size, -1).compress(valid.ravel(), 0)
 
 
 def _presents(frames_s: np.ndarray, step_s: float, reach_s: float) -> np.ndarray:
