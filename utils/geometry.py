@@ -1,6 +1,7 @@
 """Plane geometry on tensors. A direction is a unit vector, not an angle."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,10 +13,21 @@ __getattr__ = moved_names(__name__)
 _GOLDEN_ANGLE = math.pi * (3 - 5**0.5)
 
 
+def stack_last(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.stack(parts, -1)`, but each part stays in one piece of memory, which is far quicker on a CPU."""
+    return torch.stack(list(parts)).movedim(0, -1)
+
+
 def length(vector: Tensor) -> Tensor:
     """[..., 2] -> [...], with a finite gradient at zero."""
     x, y = vector.unbind(-1)
     return (x * x + y * y).clamp_min(1e-24).sqrt()
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """[..., 2], [..., 2] -> [...]."""
+    (a_x, a_y), (b_x, b_y) = a.unbind(-1), b.unbind(-1)
+    return a_x * b_x + a_y * b_y
 
 
 def unit(vector: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from models.routecast.centres import GREEDY_STRIDE
-from models.routecast.mixture import Mixture
+from models.routecast.cloud import Cloud
 from models.rows import rows_of
 
 _CPU_PAIRS = 2**21  # so few stay in the processor's cache
@@ -15,24 +15,25 @@ _LEAST_TARGETS = 6  # for fewer, a block's own calls cost more than it saves
 
 
 class Block(NamedTuple):
-    mixture: Mixture
-    pattern: Tensor  # [components, points, 2], as in a `Cloud`
+    cloud: Cloud  # of the kept components
     candidates: Tensor  # [targets, candidates, 2]
+    kept: Tensor  # [kept components]: their numbers in the mixture
 
 
-def in_blocks(whole: Block, most_pairs: int) -> tuple[Tensor, Iterator[Block]]:
-    """The order in which the targets come, and their blocks. `most_pairs` counts pairs of a candidate and a point."""
-    targets, components = whole.mixture.log_weight.shape
-    pairs_a_component = whole.candidates.shape[1] * whole.pattern.shape[1] // GREEDY_STRIDE
-    device = whole.candidates.device
-    if device.type != "cpu":  # the host would have to wait to learn which routes are absent
-        order = torch.arange(targets, device=device)
-        size = max(1, most_pairs // (components * pairs_a_component))
-        return order, (_of_targets(whole, rows) for rows in order.split(size))
+def in_blocks(whole: Block, is_real: Tensor, most_pairs: int) -> tuple[Tensor, Iterator[Block]]:
+    """The order in which the targets come, and their blocks.
 
-    counts, order = whole.mixture.is_real.sum(1).sort(descending=True, stable=True)
-    sizes = _sizes(counts.tolist(), min(most_pairs, _CPU_PAIRS) // pairs_a_component)
-    return order, (_without_absent(_of_targets(whole, rows)) for rows in order.split(sizes))
+    is_real: [targets, components]. `most_pairs` counts pairs of a candidate and a point.
+    """
+    targets, components = is_real.shape
+    pairs_a_target = whole.candidates.shape[1] * whole.cloud.xy.shape[2] // GREEDY_STRIDE
+    if is_real.device.type != "cpu":  # the host would have to wait to learn which routes are absent
+        order = torch.arange(targets, device=is_real.device)
+        return order, (_of_targets(whole, rows) for rows in order.split(max(1, most_pairs // pairs_a_target)))
+
+    counts, order = is_real.sum(1).sort(descending=True, stable=True)
+    sizes = _sizes(counts.tolist(), min(most_pairs, _CPU_PAIRS) * components // pairs_a_target)
+    return order, (_without_absent(_of_targets(whole, rows), rows_of(is_real, rows)) for rows in order.split(sizes))
 
 
 def _sizes(counts: list[int], most_components: int) -> list[int]:
@@ -47,11 +48,12 @@ def _sizes(counts: list[int], most_components: int) -> list[int]:
 
 
 def _of_targets(whole: Block, rows: Tensor) -> Block:
-    mixture = Mixture._make(rows_of(values, rows) for values in whole.mixture)
-    return Block(mixture, whole.pattern, rows_of(whole.candidates.mT, rows).mT)
+    cloud = Cloud._make(rows_of(values, rows) for values in whole.cloud)
+    return Block(cloud, rows_of(whole.candidates.mT, rows).mT, whole.kept)
 
 
-def _without_absent(block: Block) -> Block:
-    kept = block.mixture.is_real.any(0).nonzero()[:, 0]
-    mixture = Mixture._make(values.index_select(1, kept) for values in block.mixture)
-    return Block(mixture, rows_of(block.pattern, kept), block.candidates)
+def _without_absent(block: Block, is_real: Tensor) -> Block:
+    kept = is_real.any(0).nonzero()[:, 0]
+    by_component = (values.unflatten(2, (is_real.shape[1], -1)) for values in block.cloud)
+    cloud = Cloud._make(values.index_select(2, kept).flatten(2) for values in by_component)
+    return Block(cloud, block.candidates, kept)

@@ -4,6 +4,7 @@ Rounding must not grow into another forecast. So each centre starts exactly on a
 a border are shared between the centres on either side.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,97 +12,109 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.routecast.cloud import Cloud
-from models.routecast.routes import LOG2_E, soft_weight
+from models.routecast.quick_maths import LOG2_E, soft_weight
 
-CANDIDATES_A_MODE = 3  # on each route: the points that a centre may start from,
-_CANDIDATE_SHARE = 0.75  # which are taken from this inner share of each component's points
+_CANDIDATES_A_MODE = 16  # the points that a centre may start from. More bring no gain,
+_CANDIDATES_A_ROUTE = 3  # and nor do more than this for each mode on one route
+_CANDIDATE_SHARE = 0.75  # they are taken from this inner share of each component's points
 GREEDY_STRIDE = 3  # the starts are judged on every third point
 _ITERATIONS = 12
 _OVERSHOOT = 1.8  # each step is so much longer than the way to the median, which about halves the steps needed
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
 _MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
+_LEAST_WEIGHT = 1e-12  # of a point, so that every centre owns something
+_LEAST_SQUARE = 1e-12  # of a distance
 
 
-class Points(NamedTuple):
-    xy: Tensor  # [targets, 2, points]
+class Ownership(NamedTuple):
+    """A centre owns `closeness * weight` of a point."""
+
+    closeness: Tensor  # [targets, modes, points]: 1 for a point's nearest centre, and soon 0 for the others
     weight: Tensor  # [targets, 1, points]
-
-
-class Pulls(NamedTuple):
-    """Each [targets, modes, points], but `weight`. A centre owns `closeness * weight` of a point."""
-
-    distance: Tensor
-    closeness: Tensor  # 1 for a point's nearest centre, and soon 0 for the others
-    weight: Tensor  # [targets, 1, points]
-    strength: Tensor  # times `weight`, these are the weights whose mean is a step towards each centre's median
+    expected: Tensor  # [targets, 1, 1]: the mean distance from a point to its nearest centre
 
 
 class Shares(NamedTuple):
-    pull: Tensor  # [targets, modes, points]: as in `Pulls`, and with its weight
+    pull: Tensor  # [targets, modes, points]: the weights whose mean is a step towards each centre's median
     prob: Tensor  # [targets, modes]
     error: Tensor  # [targets, modes]
 
 
-def candidate_pattern(pattern: Tensor, count: int) -> Tensor:
-    """The points that a centre may start from: [components, points, 2] -> [components, count, 2]."""
-    stride = max(1, int(_CANDIDATE_SHARE * pattern.shape[1] / count))
+def candidate_pattern(pattern: Tensor, modes: int, components_a_route: int) -> Tensor:
+    """The points that a centre may start from: [components, points, 2] -> [components, fewer, 2]."""
+    components, points, _ = pattern.shape
+    count = math.ceil(min(_CANDIDATES_A_MODE * modes / components, _CANDIDATES_A_ROUTE * modes / components_a_route))
+    stride = max(1, int(_CANDIDATE_SHARE * points / count))
     return pattern[:, : stride * count : stride]
 
 
 @torch.no_grad()
 def place_centres(cloud: Cloud, candidates: Tensor, modes: int) -> Tensor:
     """[targets, candidates, 2] -> [targets, modes, 2]."""
-    some = Points(cloud.xy[:, :, 1::GREEDY_STRIDE].contiguous(), cloud.weight[:, :, 1::GREEDY_STRIDE])
-    starts = _greedy_starts(candidates, some, modes)
-    return _moved_to_medians(starts, Points(cloud.xy, cloud.weight))
+    thin_cloud = Cloud._make(values[:, :, 1::GREEDY_STRIDE].contiguous() for values in cloud)
+    return _moved_to_medians(_greedy_starts(candidates, thin_cloud, modes), cloud)
 
 
 def shares_of(centres: Tensor, cloud: Cloud) -> Shares:
-    pulls = _pulls(centres, Points(cloud.xy, cloud.weight))
-    owned = pulls.closeness * pulls.weight
+    x, y = centres[..., :1] - cloud.xy[:, :1], centres[..., 1:] - cloud.xy[:, 1:]
+    distance = (x * x).addcmul_(y, y).clamp_min_(_LEAST_SQUARE).sqrt_()  # [targets, modes, points]
+    closeness, weight, expected = _ownership(distance, cloud.weight + _LEAST_WEIGHT)
+    owned = closeness * weight
     prob = owned.sum(2)
-    return Shares(pulls.strength * pulls.weight, prob, (owned * pulls.distance).sum(2) / prob)
+    pull = owned / (distance + _MEDIAN_SOFTNESS * expected)
+    return Shares(pull, prob, (owned * distance).sum(2) / prob)
 
 
-def _greedy_starts(candidates: Tensor, points: Points, modes: int) -> Tensor:
+def _greedy_starts(candidates: Tensor, cloud: Cloud, modes: int) -> Tensor:
     """Start at the mean. Then add, one at a time, the candidate that most lowers the expected distance."""
-    weight = points.weight / points.weight.sum(2, keepdim=True)
-    mean = weight @ points.xy.mT
-    cost = _distances(candidates, points.xy).mul_(weight)  # [targets, candidates, points]
-    least_cost = _distances(mean, points.xy) * weight  # [targets, 1, points], with the centres so far
-    chosen = []
+    weight = cloud.weight / cloud.weight.sum(2, keepdim=True)
+    mean = weight @ cloud.xy.mT
+    terms = _point_terms(cloud.xy)
+    cost = _distances(candidates, terms).mul_(weight)  # [targets, candidates, points]
+    least_cost = _distances(mean, terms).mul_(weight)  # [targets, 1, points], with the centres so far
+    centres = [mean]
     for _ in range(modes - 1):
-        best = torch.minimum(least_cost, cost).sum(2, keepdim=True).argmin(1, keepdim=True)  # [targets, 1, 1]
-        least_cost = torch.minimum(least_cost, cost.gather(1, best.expand_as(least_cost)))
-        chosen.append(best)
-    centres = [mean, *(candidates.gather(1, best.expand_as(mean)) for best in chosen)]
+        cost.clamp_max_(least_cost)  # each point's cost if that candidate were added
+        best = cost.sum(2, keepdim=True).argmin(1, keepdim=True)  # [targets, 1, 1]
+        least_cost = cost.gather(1, best.expand_as(least_cost))
+        centres.append(candidates.gather(1, best.expand_as(mean)))
     return torch.cat(centres, 1)
 
 
-def _moved_to_medians(centres: Tensor, points: Points) -> Tensor:
-    """Each moves to the median of the points that are nearest to it."""
-    xy_and_one = F.pad(points.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
+def _moved_to_medians(centres: Tensor, cloud: Cloud) -> Tensor:
+    """Each moves to the median of the points that it owns. Weiszfeld's step is their mean, by weight over distance."""
+    terms = _point_terms(cloud.xy)
+    point_weight = cloud.weight + _LEAST_WEIGHT
+    xy_and_one = F.pad(cloud.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
     for _ in range(_ITERATIONS):
-        pulls = _pulls(centres, points)
-        weighted_xy, total = torch.bmm(xy_and_one * pulls.weight, pulls.strength.mT).mT.split(2, 2)
+        distance = _distances(centres, terms)
+        closeness, weight, expected = _ownership(distance, point_weight)
+        strength = closeness.div_(distance.add_(expected, alpha=_MEDIAN_SOFTNESS))
+        weighted_xy, total = torch.bmm(xy_and_one * weight, strength.mT).mT.split_with_sizes([2, 1], 2)
         centres = centres.lerp(weighted_xy / total, _OVERSHOOT)
     return centres
 
 
-def _pulls(centres: Tensor, points: Points) -> Pulls:
-    """A point's weight goes to its nearest centre. Dividing that by the distance is Weiszfeld's step to a median."""
-    distance = _distances(centres, points.xy)
+def _ownership(distance: Tensor, weight: Tensor) -> Ownership:
+    """A point's weight goes to its nearest centre. distance: [targets, modes, points]; weight: [targets, 1, points]."""
     nearest = distance.amin(1, keepdim=True)
-    expected = (points.weight * nearest).sum(2, keepdim=True) + 1e-6
-    sharpness = (LOG2_E / _BORDER_SOFTNESS) / (expected + nearest)
-    closeness = soft_weight(torch.addcmul(nearest * sharpness, distance, sharpness, value=-1))
-    weight = (points.weight + 1e-12) / closeness.sum(1, keepdim=True)
-    return Pulls(distance, closeness, weight, closeness / (distance + _MEDIAN_SOFTNESS * expected))
+    expected = (weight * nearest).sum(2, keepdim=True)
+    border = (expected + nearest) * (_BORDER_SOFTNESS / LOG2_E)
+    closeness = soft_weight((nearest - distance).div_(border))
+    return Ownership(closeness, weight / closeness.sum(1, keepdim=True), expected)
 
 
-def _distances(centres: Tensor, points: Tensor) -> Tensor:
-    """[targets, centres, 2], [targets, 2, points] -> [targets, centres, points]."""
-    x, y = centres[..., :1] - points[:, :1], centres[..., 1:] - points[:, 1:]
-    if x.requires_grad:
-        return (x * x + y * y).sqrt()
-    return x.mul_(x).addcmul_(y, y).rsqrt_().reciprocal_()  # on AMD's processors, `sqrt` is slower than these two
+def _point_terms(xy: Tensor) -> Tensor:
+    """For `_distances`: [targets, 2, points] -> [targets, 5, points]."""
+    x, y = xy.unbind(1)
+    one = torch.ones_like(x)
+    return torch.stack([-2 * x, -2 * y, one, one, x * x + y * y], 1)
+
+
+def _distances(centres: Tensor, point_terms: Tensor) -> Tensor:
+    """centres: [targets, centres, 2] -> [targets, centres, points].
+
+    A squared distance is -2 c·p + |c|² + |p|², so one product gives them all.
+    """
+    centre_terms = torch.cat([centres, centres * centres, torch.ones_like(centres[..., :1])], 2)
+    return torch.bmm(centre_terms, point_terms).clamp_min_(_LEAST_SQUARE).sqrt_()

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
-from models.routecast.routes import from_axes
 from utils.geometry import direction
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -16,22 +15,22 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 class Cloud(NamedTuple):
     xy: Tensor  # [targets, 2, components x points]
     weight: Tensor  # [targets, 1, components x points]
-    pattern: Tensor  # [components, points, 2]: from the component's mean, along and across, in its scales
 
 
 def cloud_of(mixture: Mixture, pattern: Tensor) -> Cloud:
-    points = pattern.shape[1]
+    """pattern: [components, points, 2], from the component's mean, along and across, in its scales."""
     along, left = pattern.movedim(2, 0).contiguous()  # each [components, points]
 
     # Where a step of one scale leads, along each component's course and to its left: [targets, 2, components, 1].
-    scale, course = mixture.scale[:, :, -1], mixture.course[:, :, -1]
-    step_along, step_left = (
-        from_axes(scale * axis, course).mT[..., None] for axis in torch.eye(2, device=scale.device)
-    )
-    end = mixture.mean[:, :, -1].mT[..., None]
-    ends = (step_along.contiguous() * along).addcmul_(step_left, left).add_(end)  # [targets, 2, components, points]
-    weight = mixture.log_weight.clamp_min(-30).exp()[..., None].expand(-1, -1, points) / points
-    return Cloud(ends.flatten(2), weight.flatten(1)[:, None], pattern)
+    scale_along, scale_left = mixture.scale[:, None, :, -1:].unbind(-1)
+    cos, sin = mixture.course[:, :, -1:].unbind(-1)
+    step_along = scale_along * torch.stack([cos, sin], 1)
+    step_left = scale_left * torch.stack([-sin, cos], 1)
+
+    end = torch.stack(mixture.mean[:, :, -1:].unbind(-1), 1)
+    ends = (step_along * along).addcmul_(step_left, left).add_(end)  # [targets, 2, components, points]
+    weight = mixture.log_weight.clamp_min(-30).exp() / pattern.shape[1]
+    return Cloud(ends.flatten(2), weight[..., None].expand(-1, -1, pattern.shape[1]).flatten(1)[:, None])
 
 
 def point_pattern(components: int, points: int, device: torch.device) -> Tensor:

@@ -10,11 +10,12 @@ from torch.nn import functional as F
 from data.spec import steps_in
 from data.vocabulary import Flag
 from models.motion import IDENTITY_CHANNELS
+from models.routecast.quick_maths import asinh
 from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project, to_axes
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
-from utils.geometry import length
+from utils.geometry import length, stack_last
 
 _RECENT_S = 2.0  # of the past is also given in each route's coordinates,
 _RECENT_POINTS = 7  # at no more than so many steps
@@ -80,7 +81,7 @@ def build_features(view: View, settings: RoutecastSettings, projected: Sequence[
     departure = (past_place - start - F.pad(steady[..., None], (0, 1))) * seen[:, None, :, None]
     return Features(
         own=_own_features(view, time_s),
-        route=torch.cat([departure.flatten(2).asinh(), _pose(view, start[:, :, 0]), _road(view.routes, speed)], 2),
+        route=torch.cat([asinh(departure.flatten(2)), _pose(view, start[:, :, 0]), _road(view.routes, speed)], 2),
         neighbour=_neighbour_features(
             view, neighbour_place - start, course[:, :, -settings.n_agents :], speed, settings.horizon_s
         ),
@@ -106,8 +107,8 @@ def _own_features(view: View, time_s: Tensor) -> Tensor:
     roughness = jolt.sum(1, keepdim=True) / (seen.sum(1) - 2).clamp_min(1)  # which tells how noisy the track is
     speed = length(view.velocity)[:, None]
     parts = [
-        departure.flatten(1).asinh(),
-        (drift.flatten(1) / _FINE_STEP).asinh(),
+        asinh(departure.flatten(1)),
+        asinh(drift.flatten(1) / _FINE_STEP),
         (roughness / _LEAST_ROUGHNESS).log1p() - 1,
         seen[..., 0] - 1,
         view.velocity / _SPEED,
@@ -128,7 +129,7 @@ def _pose(view: View, start: Tensor) -> Tensor:
     parts = [
         2 * left / _LANE_WIDTH,
         left.abs().tanh(),
-        sideways_speed.asinh(),
+        asinh(sideways_speed),
         3 * course[..., 1],
         1 - course[..., 0],
         2 * is_free.float(),
@@ -139,18 +140,18 @@ def _pose(view: View, start: Tensor) -> Tensor:
 def _road(routes: Routes, speed: Tensor) -> Tensor:
     """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
     course = to_axes(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
-    flags = routes.flags[..., :_ROAD_FLAGS].float()  # [targets, routes, POINTS, 4]
+    flags = routes.flags[..., :_ROAD_FLAGS].mT.contiguous().float()  # [targets, routes, 4, POINTS]
 
     # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
-    number = torch.arange(POINTS_AHEAD + 1, device=flags.device)[:, None]
-    nearness = ((POINTS_AHEAD + 1 - number) * flags[:, :, POINTS_BEHIND:]).amax(2)
+    number = torch.arange(POINTS_AHEAD + 1, device=flags.device, dtype=flags.dtype)
+    nearness = ((POINTS_AHEAD + 1 - number) * flags[..., POINTS_BEHIND:]).amax(3)
     distance = (POINTS_AHEAD + 1 - nearness) * routes.spacing[:, None, None]
     is_ahead = nearness > 0
     parts = [
         1.5 * course[..., 1],
         1.5 * (1 - course[..., 0]),
         0.5 * routes.on_lane[:, :, _STATIONS],
-        0.5 * flags[:, :, _STATIONS].flatten(2),
+        0.5 * flags[..., _STATIONS].mT.flatten(2),
         is_ahead * _nearness(distance),
         is_ahead * _braking(distance, speed[..., None]),
         0.5 * routes.flags[:, :, POINTS_BEHIND],
@@ -180,22 +181,23 @@ def _neighbour_features(view: View, offset: Tensor, course: Tensor, speed: Tenso
     in_lane = (-(2 * aside / _LANE_WIDTH).square().clamp(max=30)).exp()
     leads = in_lane * gap.sigmoid()
     parts = [
-        (gap / _FAR).asinh(),
+        asinh(gap / _FAR),
         (gap / _NEAR).tanh(),
         (gap / (horizon_s * speed[..., None].abs() + _NEAR)).tanh(),
-        (aside / _FAR).asinh(),
+        asinh(aside / _FAR),
         (aside / _LANE_WIDTH).tanh(),
         in_lane,
         2 * leads * (-gap.abs() / _FAR).exp(),
         leads * (2 * closing / (gap.abs() + _LANE_WIDTH)).tanh(),
         forward / _SPEED,
         sideways / _SPEED,
-        closing.asinh() / 2,
-        sideways.asinh() / 2,
-        speeding_up.asinh(),
+        asinh(closing) / 2,
+        asinh(sideways) / 2,
+        asinh(speeding_up),
         (-length(others.velocity)).exp()[:, None].expand_as(gap),
         (-length(others.xy) / _NEAR).exp()[:, None].expand_as(gap),
         (-length(others.overall - view.velocity[:, None]) / _FINE_SPEED).exp()[:, None].expand_as(gap),
         *to_axes(others.facing[:, None], course).unbind(-1),
     ]
-    return torch.cat([torch.stack(parts, -1), others.identity[:, None].expand(-1, gap.shape[1], -1, -1)], -1)
+    identity = others.identity[:, None].expand(-1, gap.shape[1], -1, -1)
+    return stack_last([*parts, *identity.unbind(-1)])

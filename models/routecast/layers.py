@@ -12,7 +12,7 @@ from models.routecast.mixture import ABSENT_LOGIT, Mixture
 from models.routecast.routes import Routes, from_axes, lay_on
 from models.routecast.settings import RoutecastSettings
 from models.rows import rows_of
-from utils.geometry import bernstein, sunflower, unit
+from utils.geometry import bernstein, stack_last, sunflower, unit
 
 # What an output of 1 stands for, in the model's unit.
 _ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
@@ -134,7 +134,7 @@ class MixtureHead(nn.Module):
         # Their errors. A path that leaves its route may tilt the error's axes with it.
         shape = (tokens.shape[0], -1, len(settings.waypoint_steps), 2)
         slope = (tilt * self.time_s / settings.horizon_s).flatten(2)
-        course = from_axes(unit(torch.stack([torch.ones_like(slope), slope], -1)), course)
+        course = from_axes(unit(stack_last([torch.ones_like(slope), slope])), course)
         scale = self.typical_scale * (log_scale @ self.scale_basis).clamp(max=4).exp().view(shape) + _LEAST_SCALE
         logit = torch.where(routes.is_real[..., None], 2 * logit[..., 0], ABSENT_LOGIT)
         return Mixture(

@@ -3,7 +3,7 @@
 The network is told which views are mirrored, so that it can still learn on which side of the road people drive.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,29 +11,38 @@ from torch import Tensor
 
 from data.vocabulary import OTHER_SIDE
 from models.routecast.mixture import Mixture
-from models.routecast.routes import Routes
-from models.routecast.view import Neighbours, View
+from models.routecast.view import View
+from models.rows import rows_of
+from utils.geometry import stack_last
 
 
 def randomly_mirrored(view: View) -> View:
     """For training: about half of the targets are mirrored."""
-    return _mirrored(view, torch.rand_like(view.lost_s) < 0.5)
+    is_mirrored = torch.rand_like(view.lost_s) < 0.5
+    targets = is_mirrored.shape[0]
+    rows = torch.arange(targets, device=is_mirrored.device) + targets * is_mirrored
+
+    def one_or_other(plain: Tensor, image: Tensor) -> Tensor:
+        return plain if image is plain else rows_of(torch.cat([plain, image]), rows)
+
+    return _merged(view, _image(view), one_or_other)
 
 
 def with_mirror_image(view: View) -> View:
     """For a forecast. Twice the rows: the targets as they are, and then mirrored."""
-    *own, neighbours, routes = view
-    twice = View._make([*_twice(own), Neighbours._make(_twice(neighbours)), Routes._make(_twice(routes))])
-    return _mirrored(twice, torch.cat([view.is_mirrored, ~view.is_mirrored]))
+    return _merged(view, _image(view), lambda plain, image: torch.cat([plain, image]))
 
 
 def with_flipped(xy: Tensor) -> Tensor:
     """Likewise for points alone: [targets, ..., 2] -> [2 x targets, ..., 2]."""
-    return torch.cat([xy, torch.stack([xy[..., 0], -xy[..., 1]], -1)])
+    x, y = xy.unbind(-1)
+    return stack_last([torch.cat([x, x]), torch.cat([y, -y])])
 
 
 def mirrored_back(mixture: Mixture, is_mirrored: Tensor) -> Mixture:
-    return mixture._replace(mean=_flip(mixture.mean, is_mirrored), course=_flip(mixture.course, is_mirrored))
+    """is_mirrored: [targets]."""
+    sign = torch.where(is_mirrored, -1.0, 1.0)[:, None, None]
+    return mixture._replace(mean=_flip(mixture.mean, sign), course=_flip(mixture.course, sign))
 
 
 def pooled(both: Mixture) -> Mixture:
@@ -43,32 +52,38 @@ def pooled(both: Mixture) -> Mixture:
     return mixture._replace(log_weight=mixture.log_weight.log_softmax(1))
 
 
-def _mirrored(view: View, is_mirrored: Tensor) -> View:
-    """is_mirrored: [targets]."""
-
-    def flip(xy: Tensor) -> Tensor:
-        return _flip(xy, is_mirrored)
-
+def _image(view: View) -> View:
+    """Every target mirrored."""
     others, routes = view.neighbours, view.routes
-    other_side = torch.stack([routes.flags[..., flag] for flag in OTHER_SIDE], -1)
-    chosen = is_mirrored[:, None, None, None].expand_as(other_side).contiguous()  # a broadcast mask is slow on a CPU
-    flags = (other_side & chosen) | (routes.flags & ~chosen)
+    flags = routes.flags.unbind(-1)
     return view._replace(
-        past=flip(view.past),
-        velocity=flip(view.velocity),
-        is_mirrored=is_mirrored,
+        past=_flip(view.past),
+        velocity=_flip(view.velocity),
+        is_mirrored=~view.is_mirrored,
         neighbours=others._replace(
-            xy=flip(others.xy), velocity=flip(others.velocity), overall=flip(others.overall), facing=flip(others.facing)
+            xy=_flip(others.xy),
+            velocity=_flip(others.velocity),
+            overall=_flip(others.overall),
+            facing=_flip(others.facing),
         ),
-        routes=routes._replace(xy=flip(routes.xy), course=flip(routes.course), flags=flags),
+        routes=routes._replace(
+            xy=_flip(routes.xy),
+            course=_flip(routes.course),
+            flags=stack_last([flags[flag] for flag in OTHER_SIDE]),
+        ),
     )
 
 
-def _flip(xy: Tensor, is_mirrored: Tensor) -> Tensor:
-    """[targets, ..., 2], [targets]."""
-    sign = torch.where(is_mirrored, -1.0, 1.0).view(-1, *[1] * (xy.ndim - 2))
-    return torch.stack([xy[..., 0], sign * xy[..., 1]], -1)
+def _flip(xy: Tensor, sign: Tensor | float = -1.0) -> Tensor:
+    """[..., 2], with each y times `sign`."""
+    x, y = xy.unbind(-1)
+    return stack_last([x, sign * y])
 
 
-def _twice(record: Iterable[Any]) -> list[Any]:
-    return [None if values is None else torch.cat([values, values]) for values in record]
+def _merged(plain: Any, image: Any, merge: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    """Two views as one, tensor by tensor. A view holds tensors, records of them, and None."""
+    if isinstance(plain, Tensor):
+        return merge(plain, image)
+    if plain is None:
+        return None
+    return type(plain)(*(_merged(*pair, merge) for pair in zip(plain, image, strict=True)))

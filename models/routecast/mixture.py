@@ -76,8 +76,9 @@ class Mixture(NamedTuple):
 
     def growth(self) -> Tensor:
         """The error to expect at each waypoint, for an error of one scale at the end: the shape of `scale`."""
-        steps_to_go = torch.arange(self.scale.shape[2] - 1, -1, -1, device=self.scale.device)[:, None]
-        return self.scale * self.correlation[:, :, None] ** steps_to_go
+        steps_to_go = torch.arange(self.scale.shape[2] - 1, -1, -1, device=self.scale.device)
+        carried = (self.correlation.clamp_min(1e-6).log()[..., None] * steps_to_go).exp()  # a quicker power
+        return carried.mT * self.scale
 
 
 def unbroken(valid: Tensor) -> Tensor:

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from models.routecast.blocks import Block, in_blocks
-from models.routecast.centres import CANDIDATES_A_MODE, Shares, candidate_pattern, place_centres, shares_of
-from models.routecast.cloud import Cloud, cloud_of, point_pattern
+from models.routecast.centres import Shares, candidate_pattern, place_centres, shares_of
+from models.routecast.cloud import cloud_of, point_pattern
 from models.routecast.mixture import Mixture
-from models.routecast.routes import from_axes
 from models.rows import rows_of
 
 _LEAST_POINTS = 12  # for each component
@@ -28,60 +26,74 @@ class Modes(NamedTuple):
     error: Tensor  # [targets, modes, waypoints]: the distance to expect if it is
 
 
+class Makeup(NamedTuple):
+    """What each mode is made of. The first three are [targets, modes, components], and the others [targets, modes]."""
+
+    share: Tensor  # of the mode's pull that comes from each component
+    along: Tensor  # that share, times where those points lie in the component's pattern
+    left: Tensor
+    prob: Tensor
+    end_error: Tensor
+
+
 def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
+    components, device = mixture.log_weight.shape[1], mixture.mean.device
     points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
-    pattern = point_pattern(mixture.log_weight.shape[1], points, mixture.mean.device)
+    pattern = point_pattern(components, points, device)
 
     # Measured from the mean path, the long sums below lose less to rounding.
     mean_path = mixture.mean_path()[:, None]
     mixture = mixture._replace(mean=mixture.mean - mean_path)
 
-    inner_points = candidate_pattern(pattern, math.ceil(CANDIDATES_A_MODE * modes / components_a_route))
+    def choose(block: Block) -> Makeup:
+        centres = place_centres(block.cloud, block.candidates, modes)
+        return _makeup(shares_of(centres, block.cloud), pattern, block.kept)
+
+    inner_points = candidate_pattern(pattern, modes, components_a_route)
     candidates = cloud_of(mixture, inner_points).xy.mT  # [targets, candidates, 2]
-    whole = Block(mixture, pattern, candidates)
+    whole = Block(cloud_of(mixture, pattern), candidates, torch.arange(components, device=device))
     if torch.compiler.is_compiling() or not len(candidates):
-        chosen = _choose(whole, modes)
+        makeup = choose(whole)
     else:
-        order, blocks = in_blocks(whole, _PAIRS_A_BLOCK)
-        by_field = zip(*(_choose(block, modes) for block in blocks), strict=True)
-        chosen = Modes._make(rows_of(torch.cat(parts), order.argsort()) for parts in by_field)
-    return chosen._replace(waypoints=mean_path + chosen.waypoints)
-
-
-def _choose(block: Block, modes: int) -> Modes:
-    mixture = block.mixture
-    cloud = cloud_of(mixture, block.pattern)
-    shares = shares_of(place_centres(cloud, block.candidates, modes), cloud)
-
-    # A mode's path is the mean of its points' paths. Each is its component's, and the error that leads to that point.
-    of_component, *mean_pattern = _by_component(shares, cloud)
-    growth = mixture.growth()
-    along, left = (growth * axis for axis in torch.eye(2, device=growth.device))
-    basis = torch.cat([mixture.mean, from_axes(along, mixture.course), from_axes(left, mixture.course)], 1)
-    waypoints = torch.cat([of_component, *mean_pattern], 2) @ basis.flatten(2)
-    error = _error_along(shares, of_component, mixture)
-    return Modes(waypoints.unflatten(2, (-1, 2)), shares.prob, error)
+        order, blocks = in_blocks(whole, mixture.is_real, _PAIRS_A_BLOCK)
+        places = order.argsort()
+        by_field = zip(*map(choose, blocks), strict=True)
+        makeup = Makeup._make(rows_of(torch.cat(parts), places) for parts in by_field)
+    return Modes(mean_path + _paths(makeup, mixture), makeup.prob, _error_along(makeup, mixture))
 
 
 def components_as_modes(mixture: Mixture) -> Modes:
     """The components overlap, so a weight is not the chance of being the nearest. That is found as for any modes."""
-    cloud = cloud_of(mixture, point_pattern(mixture.mean.shape[1], _POINTS_A_MODE, mixture.mean.device))
-    shares = shares_of(mixture.mean[:, :, -1], cloud)
-    of_component, _, _ = _by_component(shares, cloud)
-    return Modes(mixture.mean, shares.prob, _error_along(shares, of_component, mixture))
+    components, device = mixture.log_weight.shape[1], mixture.mean.device
+    pattern = point_pattern(components, _POINTS_A_MODE, device)
+    shares = shares_of(mixture.mean[:, :, -1], cloud_of(mixture, pattern))
+    makeup = _makeup(shares, pattern, torch.arange(components, device=device))
+    return Modes(mixture.mean, makeup.prob, _error_along(makeup, mixture))
 
 
-def _by_component(shares: Shares, cloud: Cloud) -> tuple[Tensor, ...]:
-    """Each [targets, modes, components]: the share of a mode's pull, and its sums of the pattern along and across."""
-    components, points, _ = cloud.pattern.shape
-    pull = shares.pull.reshape(-1, components, points).permute(1, 2, 0)  # [components, points, targets x modes]
-    one_and_pattern = F.pad(cloud.pattern, (1, 0), value=1.0)
-    sums = torch.bmm(one_and_pattern.mT, pull).permute(1, 2, 0)  # [3, targets x modes, components]
-    sums = sums.reshape(3, -1, shares.pull.shape[1], components)
-    return (sums / sums[0].sum(2, keepdim=True)).unbind(0)
+def _makeup(shares: Shares, pattern: Tensor, kept: Tensor) -> Makeup:
+    """`shares` are of the cloud of the `kept` components. The others have no part in any mode."""
+    components, points, _ = pattern.shape
+    pull = shares.pull.unflatten(2, (-1, points))  # [targets, modes, kept, points]
+    along, left = rows_of(pattern, kept).movedim(2, 0).contiguous()  # each [kept, points]
+    sums = torch.stack([pull.sum(3), (pull * along).sum(3), (pull * left).sum(3)])  # [3, targets, modes, kept]
+    sums = sums / sums[0].sum(2, keepdim=True)
+    of_all = sums.new_zeros(*sums.shape[:3], components).scatter(3, kept.expand_as(sums), sums)
+    return Makeup(of_all[0], of_all[1], of_all[2], shares.prob, shares.error)
 
 
-def _error_along(shares: Shares, of_component: Tensor, mixture: Mixture) -> Tensor:
+def _paths(makeup: Makeup, mixture: Mixture) -> Tensor:
+    """A mode's path is the mean of its points' paths. Each is its component's, plus the error that leads there."""
+    mean_x, mean_y = mixture.mean.unbind(-1)  # each [targets, components, waypoints]
+    cos, sin = mixture.course.unbind(-1)
+    along, left = mixture.growth().unbind(-1)
+    x = makeup.share @ mean_x + makeup.along @ (along * cos) - makeup.left @ (left * sin)
+    y = makeup.share @ mean_y + makeup.along @ (along * sin) + makeup.left @ (left * cos)
+    return torch.stack([x, y], -1)
+
+
+def _error_along(makeup: Makeup, mixture: Mixture) -> Tensor:
     """A mode's error at the end, carried back to earlier waypoints by its components' scales."""
-    spread = of_component @ mixture.scale.sum(3)  # [targets, modes, waypoints]
-    return shares.error[..., None] * spread / spread[..., -1:]
+    along, left = mixture.scale.unbind(-1)
+    spread = makeup.share @ (along + left)  # [targets, modes, waypoints]
+    return makeup.end_error[..., None] * spread / spread[..., -1:]

@@ -8,7 +8,7 @@ from torch import Tensor
 from data.vocabulary import PIECE_POINTS
 from models.routecast.lane_graph import NO_PIECE, LaneGraph
 from models.rows import rows_of
-from utils.geometry import at_step, length, unit
+from utils.geometry import at_step, dot, length, unit
 
 _SEGMENTS = PIECE_POINTS - 1
 _FARTHEST_START_M = 5.5  # which takes in the lanes on either side
@@ -64,8 +64,9 @@ def find_routes(graph: LaneGraph, nearby: Tensor, targets: Travellers, routes: i
     chains = _start(graph, nearby, targets).cheapest(beam_width(routes))
     for _ in range(_HOPS_BACK):
         chains = _hop_back(graph, chains, targets)
+    is_straightest = _straightest_ways(graph)
     for hop in range(hops):
-        chains = _hop_forward(graph, chains, targets.reach_m, hop)
+        chains = _hop_forward(graph, is_straightest, chains, targets.reach_m, hop)
     return _without_near_copies(graph, chains, targets.reach_m).cheapest(routes)
 
 
@@ -105,12 +106,12 @@ def _start(graph: LaneGraph, nearby: Tensor, targets: Travellers) -> Chains:
     segment = length(points[:, :, :-1] + points[:, :, 1:]).argmin(2)  # the one whose middle is nearest
     before, after = at_step(points, segment), at_step(points, segment + 1)
     course = unit(after - before)
-    into_segment_m = -(before * course).sum(-1)
+    into_segment_m = -dot(before, course)
     piece_m = rows_of(graph.length_m, nearby)
     start_m = piece_m * segment / _SEGMENTS + into_segment_m
 
     distance_m = length(before + course * into_segment_m[..., None])
-    alignment = (course * targets.heading[:, None]).sum(-1)
+    alignment = dot(course, targets.heading[:, None])
     is_beside = (start_m > -_OVERLAP_M) & (start_m < piece_m) & (distance_m < _FARTHEST_START_M)
     possible = is_beside & (alignment > _LEAST_ALIGNMENT) & (nearby != NO_PIECE)
     rank = torch.arange(nearby.shape[1], device=nearby.device)
@@ -122,24 +123,29 @@ def _hop_back(graph: LaneGraph, chains: Chains, targets: Travellers) -> Chains:
     """Put the predecessor in front that best fits the way that the target came."""
     options = rows_of(graph.predecessors, chains.pieces[..., 0])  # [targets, routes, options]
     chord = rows_of(graph.xy[:, -1] - graph.xy[:, 0], options)
-    alignment = (unit(chord) * targets.course_so_far[:, None, None]).sum(-1)
+    alignment = dot(unit(chord), targets.course_so_far[:, None, None])
     piece = options.gather(2, _best_option(alignment, options))
     start_m = chains.start_m + rows_of(graph.length_m, piece[..., 0])
     return Chains(torch.cat([piece, chains.pieces], 2), start_m, chains.cost)
 
 
-def _hop_forward(graph: LaneGraph, chains: Chains, reach_m: Tensor, hop: int) -> Chains:
+def _straightest_ways(graph: LaneGraph) -> Tensor:
+    """Marks one successor of each piece: [rows, options]."""
+    options = graph.successors
+    alignment = dot(rows_of(graph.end_course, options), graph.end_course[:, None])
+    return torch.arange(options.shape[1], device=options.device) == _best_option(alignment, options)
+
+
+def _hop_forward(graph: LaneGraph, is_straightest: Tensor, chains: Chains, reach_m: Tensor, hop: int) -> Chains:
     """Every route takes the straightest way on. At a fork within the target's reach, the other ways become routes."""
     tip = chains.pieces[..., -1]
     options = rows_of(graph.successors, tip)  # [targets, routes, options]
-    alignment = (rows_of(graph.end_course, options) * rows_of(graph.end_course, tip)[:, :, None]).sum(-1)
     number = torch.arange(options.shape[2], device=tip.device)
-    is_straightest = number == _best_option(alignment, options)
 
     covered_m = rows_of(graph.length_m, chains.pieces).sum(2) - chains.start_m
     is_branch = (options != NO_PIECE) & (covered_m < reach_m[:, None])[..., None]
     branch_cost = _BRANCH_COST * (1 + (number + 1) * (hop + 2) ** 0.5 / 50)  # no two forks or ways cost the same
-    added = torch.where(is_straightest, 0.0, torch.where(is_branch, branch_cost, _IMPOSSIBLE))
+    added = torch.where(rows_of(is_straightest, tip), 0.0, torch.where(is_branch, branch_cost, _IMPOSSIBLE))
 
     cost, chosen = (chains.cost[..., None] + added).flatten(1).topk(tip.shape[1], largest=False)
     parents = chains.take(chosen // options.shape[2])
@@ -148,10 +154,10 @@ def _hop_forward(graph: LaneGraph, chains: Chains, reach_m: Tensor, hop: int) ->
 
 
 def _best_option(alignment: Tensor, options: Tensor) -> Tensor:
-    """[targets, routes, options] -> [targets, routes, 1]. Where there is no option, the first, which is NO_PIECE."""
-    number = torch.arange(options.shape[2], device=options.device)
+    """[..., options] -> [..., 1]. Where there is no option, the first, which is NO_PIECE."""
+    number = torch.arange(options.shape[-1], device=options.device)
     score = torch.where(options == NO_PIECE, -2.0, alignment) - _TIE_COST * number
-    return score.argmax(2, keepdim=True)
+    return score.argmax(-1, keepdim=True)
 
 
 def _without_near_copies(graph: LaneGraph, chains: Chains, reach_m: Tensor) -> Chains:

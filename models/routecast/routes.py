@@ -3,19 +3,18 @@
 A route's coordinates are the distance along it, from the point beside the target, and the offset to its left.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from utils.geometry import unit
+from models.routecast.quick_maths import LOG2_E, soft_weight
+from utils.geometry import stack_last, unit
 
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
 POINTS = POINTS_BEHIND + 1 + POINTS_AHEAD
-LOG2_E = math.log2(math.e)
-_LEAST_BITS = -30 * LOG2_E
 
 
 class Routes(NamedTuple):
@@ -29,14 +28,6 @@ class Routes(NamedTuple):
     is_real: Tensor  # [targets, routes]
     signal: Tensor | None = None  # [targets, routes] of Signal: the first ahead, for a network that reads signals
     to_signal: Tensor | None = None  # [targets, routes]: the distance to its stop line
-
-
-def soft_weight(bits: Tensor) -> Tensor:
-    """In place, `exp` of logits up to 0 that were multiplied by LOG2_E.
-
-    On a CPU `exp2` is several times quicker than `exp`, and the clamp spares it slow denormals.
-    """
-    return bits.clamp_min_(_LEAST_BITS).exp2_()
 
 
 def distances_along(spacing: Tensor) -> Tensor:
@@ -55,13 +46,13 @@ def smoothed(xy: Tensor) -> tuple[Tensor, Tensor]:
 def to_axes(vector: Tensor, course: Tensor) -> Tensor:
     """A vector's parts along a direction and to its left. All are [..., 2]."""
     (x, y), (cos, sin) = vector.unbind(-1), course.unbind(-1)
-    return torch.stack([x * cos + y * sin, y * cos - x * sin], -1)
+    return stack_last([x * cos + y * sin, y * cos - x * sin])
 
 
 def from_axes(parts: Tensor, course: Tensor) -> Tensor:
     """The reverse of `to_axes`."""
     (along, left), (cos, sin) = parts.unbind(-1), course.unbind(-1)
-    return torch.stack([along * cos - left * sin, along * sin + left * cos], -1)
+    return stack_last([along * cos - left * sin, along * sin + left * cos])
 
 
 def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,21 +60,24 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
 
     The nearest point of the route is a soft choice, so that a small move never makes the coordinates jump.
     """
-    line = routes.xy / routes.spacing[:, None, None, None]
+    line_x, line_y = (routes.xy / routes.spacing[:, None, None, None]).unbind(-1)  # each [targets, routes, POINTS]
     point = xy / routes.spacing[:, None, None]
     # Minus the squared distance, expanded into one product. The term |point|² is the same all along a route.
-    line_terms = torch.cat([2 * line, -line.square().sum(-1, keepdim=True)], -1)
-    point_terms = LOG2_E * torch.cat([point, torch.ones_like(point[..., :1])], -1)
-    closeness = point_terms[:, None] @ line_terms.mT  # [targets, routes, n, POINTS]
-    weight = soft_weight(closeness - closeness.detach().amax(3, keepdim=True))
+    line_terms = torch.stack([2 * line_x, 2 * line_y, -(line_x * line_x + line_y * line_y)], 2)
+    point_terms = LOG2_E * F.pad(point, (0, 1), value=1.0)
+    closeness = line_terms.mT @ point_terms[:, None].mT  # [targets, routes, POINTS, n]
+    weight = soft_weight(closeness.sub_(closeness.detach().amax(2, keepdim=True)))
 
-    along = distances_along(routes.spacing)[:, None, :, None].expand(-1, line.shape[1], -1, -1)
-    table = torch.cat([routes.xy, routes.course, along], -1)
-    nearest = (table.mT @ weight.mT).mT / weight.sum(3, keepdim=True)  # this way round, the product is quicker
-    foot, course, foot_along = nearest.split(2, -1)
-    course = unit(course)
-    offset = to_axes(xy[:, None] - foot, course)
-    return torch.cat([foot_along + offset[..., :1], offset[..., 1:]], -1), course
+    # The route's position, course and distance along, each as a mean by those weights.
+    along = distances_along(routes.spacing)[:, None].expand_as(line_x)
+    table = torch.stack([*routes.xy.unbind(-1), *routes.course.unbind(-1), along, torch.ones_like(line_x)], 2)
+    sums, total = (table @ weight).split(5, 2)  # [targets, routes, 5 and 1, n]
+    foot_x, foot_y, cos, sin, foot_along = (sums / total).unbind(2)
+
+    course = unit(stack_last([cos, sin]))
+    x, y = xy[:, None].unbind(-1)
+    ahead, left = to_axes(stack_last([x - foot_x, y - foot_y]), course).unbind(-1)
+    return stack_last([foot_along + ahead, left]), course
 
 
 def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,12 +86,13 @@ def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]
     segment = place.detach().nan_to_num().floor().clamp(0, POINTS - 2)
     share = place - segment  # outside 0 to 1 beyond the route's ends
     share_within = share.detach().clamp(0, 1)
+    index = segment.long()
 
     def at_ends(values: Tensor) -> tuple[Tensor, Tensor]:
-        return values[..., :-1].gather(2, segment.long()), values[..., 1:].gather(2, segment.long())
+        return values[..., :-1].gather(2, index), values[..., 1:].gather(2, index)
 
     x, y = (torch.lerp(*at_ends(values), share) for values in routes.xy.unbind(-1))
     cos, sin = (torch.lerp(*at_ends(values), share_within) for values in routes.course.unbind(-1))
     norm = (cos * cos + sin * sin).clamp_min(1e-12).sqrt()
     cos, sin = cos / norm, sin / norm
-    return torch.stack([x - left * sin, y + left * cos], -1), torch.stack([cos, sin], -1)
+    return stack_last([x - left * sin, y + left * cos]), stack_last([cos, sin])

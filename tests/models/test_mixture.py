@@ -67,6 +67,13 @@ def test_distant_components_each_get_a_mode_and_their_own_probability():
     torch.testing.assert_close(modes.waypoints[0, order], mixture_of([1] * 3, ends).mean[0], atol=0.3, rtol=0)
 
 
+def test_sharp_components_that_are_far_apart_keep_their_places():
+    ends = [(150, 20), (0, 0), (-40, 90)]
+    modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends, scale=(0.03, 0.03)), 3, 3)
+    order = modes.prob[0].argsort(descending=True)
+    torch.testing.assert_close(modes.waypoints[0, order, -1], torch.tensor(ends).float(), atol=0.02, rtol=0)
+
+
 @pytest.mark.parametrize("choose", [lambda mixture: choose_modes(mixture, 4, 1), components_as_modes])
 def test_probabilities_and_errors_are_those_of_random_draws(choose):
     torch.manual_seed(0)

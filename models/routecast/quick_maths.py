@@ -1,0 +1,20 @@
+"""Two functions, written so that a CPU works them out several times quicker than in PyTorch's own way."""
+
+import math
+
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+_LEAST_BITS = -30 * LOG2_E
+
+
+def soft_weight(bits: Tensor) -> Tensor:
+    """In place, `exp` of logits up to 0 that were multiplied by LOG2_E. The clamp spares it slow denormals."""
+    return bits.clamp_min_(_LEAST_BITS).exp2_()
+
+
+def asinh(x: Tensor) -> Tensor:
+    """The formula has no slope at zero, where `sign` is 0, so a gradient takes PyTorch's function."""
+    if x.requires_grad or x.device.type != "cpu":
+        return x.asinh()
+    return x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
