@@ -10,8 +10,8 @@ from models.routecast.centres import GREEDY_STRIDE
 from models.routecast.cloud import Cloud
 from models.rows import rows_of
 
-_CPU_PAIRS = 2**21  # so few stay in the processor's cache
-_LEAST_TARGETS = 6  # for fewer, a block's own calls cost more than it saves
+_CPU_PAIRS = 2**20  # so few stay in the processor's cache
+_LEAST_TARGETS = 12  # for fewer, a block's own calls cost more than it saves
 
 
 class Block(NamedTuple):

@@ -4,7 +4,6 @@ Rounding must not grow into another forecast. So each centre starts exactly on a
 a border are shared between the centres on either side.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -14,12 +13,10 @@ from torch.nn import functional as F
 from models.routecast.cloud import Cloud
 from models.routecast.quick_maths import LOG2_E, soft_weight
 
-_CANDIDATES_A_MODE = 16  # the points that a centre may start from. More bring no gain,
-_CANDIDATES_A_ROUTE = 3  # and nor do more than this for each mode on one route
-_CANDIDATE_SHARE = 0.75  # they are taken from this inner share of each component's points
 GREEDY_STRIDE = 3  # the starts are judged on every third point
-_ITERATIONS = 12
-_OVERSHOOT = 1.8  # each step is so much longer than the way to the median, which about halves the steps needed
+_ITERATIONS = 9
+_OVERSHOOT = 1.8  # each step is so much longer than the way to the median,
+_MOMENTUM = 0.2  # and repeats this share of the step before. Both save iterations
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
 _MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
 _LEAST_WEIGHT = 1e-12  # of a point, so that every centre owns something
@@ -38,14 +35,6 @@ class Shares(NamedTuple):
     pull: Tensor  # [targets, modes, points]: the weights whose mean is a step towards each centre's median
     prob: Tensor  # [targets, modes]
     error: Tensor  # [targets, modes]
-
-
-def candidate_pattern(pattern: Tensor, modes: int, components_a_route: int) -> Tensor:
-    """The points that a centre may start from: [components, points, 2] -> [components, fewer, 2]."""
-    components, points, _ = pattern.shape
-    count = math.ceil(min(_CANDIDATES_A_MODE * modes / components, _CANDIDATES_A_ROUTE * modes / components_a_route))
-    stride = max(1, int(_CANDIDATE_SHARE * points / count))
-    return pattern[:, : stride * count : stride]
 
 
 @torch.no_grad()
@@ -86,12 +75,15 @@ def _moved_to_medians(centres: Tensor, cloud: Cloud) -> Tensor:
     terms = _point_terms(cloud.xy)
     point_weight = cloud.weight + _LEAST_WEIGHT
     xy_and_one = F.pad(cloud.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
+    step = torch.zeros_like(centres)
     for _ in range(_ITERATIONS):
         distance = _distances(centres, terms)
         closeness, weight, expected = _ownership(distance, point_weight)
         strength = closeness.div_(distance.add_(expected, alpha=_MEDIAN_SOFTNESS))
         weighted_xy, total = torch.bmm(xy_and_one * weight, strength.mT).mT.split_with_sizes([2, 1], 2)
-        centres = centres.lerp(weighted_xy / total, _OVERSHOOT)
+        way = weighted_xy / total - centres
+        step = (_OVERSHOOT * way).add_(step, alpha=_MOMENTUM)
+        centres = centres + step
     return centres
 
 

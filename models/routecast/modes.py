@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from models.routecast.blocks import Block, in_blocks
-from models.routecast.centres import Shares, candidate_pattern, place_centres, shares_of
+from models.routecast.candidates import candidates_of
+from models.routecast.centres import Shares, place_centres, shares_of
 from models.routecast.cloud import cloud_of, point_pattern
 from models.routecast.mixture import Mixture
 from models.rows import rows_of
@@ -49,8 +50,7 @@ def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes
         centres = place_centres(block.cloud, block.candidates, modes)
         return _makeup(shares_of(centres, block.cloud), pattern, block.kept)
 
-    inner_points = candidate_pattern(pattern, modes, components_a_route)
-    candidates = cloud_of(mixture, inner_points).xy.mT  # [targets, candidates, 2]
+    candidates = candidates_of(mixture, pattern, modes, components_a_route)
     whole = Block(cloud_of(mixture, pattern), candidates, torch.arange(components, device=device))
     if torch.compiler.is_compiling() or not len(candidates):
         makeup = choose(whole)
