@@ -123,9 +123,8 @@ class MapBuilder:
             if element.kind in _LINKED_TO:
                 row_of.setdefault(element.id, number)
         span = np.full((len(rows), 4), ABSENT, np.int32)
-        for number, row in enumerate(rows):
-            if row.span is not None:
-                span[number] = row.span
+        has_span = np.array([row.span is not None for row in rows], bool)
+        span[has_span] = np.array([row.span for row in rows if row.span is not None], np.int32).reshape(-1, 4)
         return Links(
             element=np.array([row.element for row in rows], np.int32),
             kind=_codes(row.kind for row in rows),

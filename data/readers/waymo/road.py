@@ -30,6 +30,7 @@ _ELEMENTS = {  # by the field of a feature that holds it
 _LANE_TYPES = {1: "FREEWAY", 2: "SURFACE_STREET", 3: "BIKE_LANE"}
 _EDGE_TYPES = {1: "ROAD_EDGE_BOUNDARY", 2: "ROAD_EDGE_MEDIAN"}
 _MARKS = dict(enumerate(WAYMO.mark_types, 1))
+_SIGNAL_STATES = len(Signal)
 _M_S_A_MPH = 0.44704
 
 
@@ -86,24 +87,28 @@ def _points(encoded: Sequence[bytes]) -> np.ndarray:
 
 
 def _add_lane(builder: MapBuilder, lane_id: int, lane: Any, has_stop_sign: bool) -> None:
+    # A slice of a repeated field is a plain list, which is quicker to go through than the field.
+    left_neighbours, right_neighbours = lane.left_neighbours[:], lane.right_neighbours[:]
+    left_boundaries, right_boundaries = lane.left_boundaries[:], lane.right_boundaries[:]
+
     lane_type = _LANE_TYPES.get(lane.type, "")
     flags = [False] * len(Flag)
     flags[Flag.BIKE_LANE if lane_type == "BIKE_LANE" else Flag.VEHICLE_LANE] = True
     flags[Flag.TRAFFIC_CONTROL] = has_stop_sign  # a signal has a field of its own, with its state
-    flags[Flag.LEFT_CROSSABLE + _mark_class(lane.left_boundaries)] = True
-    flags[Flag.RIGHT_CROSSABLE + _mark_class(lane.right_boundaries)] = True
-    flags[Flag.LEFT_NEIGHBOUR] = len(lane.left_neighbours) > 0
-    flags[Flag.RIGHT_NEIGHBOUR] = len(lane.right_neighbours) > 0
+    flags[Flag.LEFT_CROSSABLE + _mark_class(left_boundaries)] = True
+    flags[Flag.RIGHT_CROSSABLE + _mark_class(right_boundaries)] = True
+    flags[Flag.LEFT_NEIGHBOUR] = len(left_neighbours) > 0
+    flags[Flag.RIGHT_NEIGHBOUR] = len(right_neighbours) > 0
     limit_m_s = lane.speed_limit_mph * _M_S_A_MPH or math.nan
     builder.add_element(lane_id, Element.LANE, lane_type, flags, limit_m_s, lane.interpolating)
 
-    for kind, others in ((Link.PREDECESSOR, lane.entries), (Link.SUCCESSOR, lane.exits)):
+    for kind, others in ((Link.PREDECESSOR, lane.entries[:]), (Link.SUCCESSOR, lane.exits[:])):
         for other in others:
             builder.add_link(kind, other)
-    for kind, others in ((Link.LEFT_NEIGHBOUR, lane.left_neighbours), (Link.RIGHT_NEIGHBOUR, lane.right_neighbours)):
+    for kind, others in ((Link.LEFT_NEIGHBOUR, left_neighbours), (Link.RIGHT_NEIGHBOUR, right_neighbours)):
         for other in others:
             builder.add_link(kind, other.lane_id, (other.first, other.last, other.its_first, other.its_last))
-    for kind, others in ((Link.LEFT_BOUNDARY, lane.left_boundaries), (Link.RIGHT_BOUNDARY, lane.right_boundaries)):
+    for kind, others in ((Link.LEFT_BOUNDARY, left_boundaries), (Link.RIGHT_BOUNDARY, right_boundaries)):
         for other in others:
             builder.add_link(kind, other.feature_id, (other.first, other.last, ABSENT, ABSENT))
 
@@ -122,12 +127,12 @@ def _signals(signal_steps: Sequence[Any], lane_rows: dict[int, int], steps: int)
     states: dict[int, bytearray] = {}
     stop_points: list[bytes] = []
     for step, at_step in enumerate(signal_steps):
-        for signal in at_step.signals:
+        for signal in at_step.signals[:]:
             lane_id, state = signal.lane_id, signal.state
             if lane_id not in states:
                 states[lane_id] = bytearray(steps)
                 stop_points.append(signal.stop_point)
-            states[lane_id][step] = state if 0 <= state < len(Signal) else Signal.UNKNOWN  # the numbers are the same
+            states[lane_id][step] = state if 0 <= state < _SIGNAL_STATES else Signal.UNKNOWN  # the numbers are the same
     stop_xyz = _points(stop_points)
     if not (np.abs(stop_xyz) < limits.COORDINATE_M).all():
         raise UserError("a signal's stop point is not finite, or out of range")

@@ -117,6 +117,7 @@ def _states(scenario: Any, steps: int) -> np.ndarray:
     """[tracks, steps, columns]. An absent field is 0, and so are the steps after a scenario that ends early."""
     encoded: list[bytes] = []
     for track in scenario.tracks:
-        encoded += track.states
+        encoded += track.states[:]  # a slice is quicker to go through than the field
     given = as_columns(encoded, States, absent=0.0).reshape(len(scenario.tracks), len(scenario.times_s), -1)
-    return np.pad(given, ((0, 0), (0, steps - given.shape[1]), (0, 0)))
+    missing = steps - given.shape[1]
+    return np.pad(given, ((0, 0), (0, missing), (0, 0))) if missing else given
