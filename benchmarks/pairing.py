@@ -16,9 +16,8 @@ from loader import Predictor
 from models.base import local_truth
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
 from models.routecast.network import Routecast
-from models.routecast.routes import from_axes
 from utils.errors import UserError, run_script
-from utils.geometry import length
+from utils.geometry import from_axes, length
 
 DRAWS = 600
 _ITERATIONS = 15

@@ -45,11 +45,16 @@ def frame_of(heading: Tensor) -> Tensor:
     return torch.stack([x, -y, y, x], -1).unflatten(-1, (2, 2))
 
 
-def turned(vector: Tensor, heading: Tensor) -> Tensor:
-    """Vectors in the frame headed that way, where each has a heading of its own. Both are [..., 2]."""
-    x, y = vector.unbind(-1)
-    cos, sin = heading.unbind(-1)
-    return torch.stack([x * cos + y * sin, y * cos - x * sin], -1)
+def to_axes(vector: Tensor, course: Tensor) -> Tensor:
+    """A vector's parts along a direction and to its left. All are [..., 2]."""
+    (x, y), (cos, sin) = vector.unbind(-1), course.unbind(-1)
+    return stack_last([x * cos + y * sin, y * cos - x * sin])
+
+
+def from_axes(parts: Tensor, course: Tensor) -> Tensor:
+    """The reverse of `to_axes`."""
+    (along, left), (cos, sin) = parts.unbind(-1), course.unbind(-1)
+    return stack_last([along * cos - left * sin, along * sin + left * cos])
 
 
 @torch.no_grad()

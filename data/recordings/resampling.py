@@ -82,13 +82,9 @@ class Resampler:
         span_s = sightings.time_s[other] - sightings.time_s[start]
         moves = (np.abs(ahead_s) > SAME_S) & (span_s != 0) & (np.abs(span_s) <= self._bridged_s)
         share = (ahead_s[moves] / span_s[moves])[:, None]
-        change = zero_for_nan(sightings.values.take(other[moves], 0) - sightings.values.take(start[moves], 0))
+        change = np.nan_to_num(sightings.values[other[moves]] - values[moves])
         change[:, HEADING] = (change[:, HEADING] + np.pi) % (2 * np.pi) - np.pi  # the short way round
         moved = change * share.clip(0, 1)
         moved[:, XY] = change[:, XY] * share  # only the position is extrapolated
         values[moves] += moved
         return values
-
-
-def zero_for_nan(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(values), 0.0, values)

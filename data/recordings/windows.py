@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from data.recordings.resampling import SAME_S, Resampled, Resampler, zero_for_nan
+from data.recordings.resampling import SAME_S, Resampled, Resampler
 from data.recordings.roads import CORE_RANGE_M, PreparedMap, Roads
 from data.recordings.sightings import HEADING, SIZE, VELOCITY, XY, Sightings, Z
 from data.scene import Scene, Tracks, seen_throughout
@@ -81,8 +81,8 @@ class Windows:
             ego=self._ego[sighting],
             values=_where_valid(motion, valid),
             source_type=None if sightings.type is None else sightings.type[sighting],
-            z=zero_for_nan(values[..., Z][valid]) if self._is_given[Z] else None,
-            size=zero_for_nan(_where_valid(values[..., SIZE], valid)) if self._is_given[SIZE].any() else None,
+            z=np.nan_to_num(values[..., Z][valid]) if self._is_given[Z] else None,
+            size=np.nan_to_num(_where_valid(values[..., SIZE], valid)) if self._is_given[SIZE].any() else None,
         )
 
 

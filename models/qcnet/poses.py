@@ -14,7 +14,7 @@ from torch import Tensor
 from data.road_map import ABSENT
 from models.edges import Edges, group_edges
 from models.rows import rows_of
-from utils.geometry import direction, is_within, length, turned
+from utils.geometry import direction, is_within, length, to_axes
 
 
 class Poses(NamedTuple):
@@ -37,7 +37,7 @@ def heading_of(vector: Tensor) -> Tensor:
 
 def polar(vector: Tensor, facing: Tensor) -> Tensor:
     """Each vector's length, and its angle from `facing`: [..., 2]. A vector of no length has the angle 0."""
-    ahead, left = turned(vector, facing).unbind(-1)
+    ahead, left = to_axes(vector, facing).unbind(-1)
     is_zero = (ahead == 0) & (left == 0)
     return torch.stack([length(vector), torch.atan2(left, torch.where(is_zero, 1.0, ahead))], -1)
 

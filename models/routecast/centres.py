@@ -19,7 +19,6 @@ _OVERSHOOT = 1.8  # each step is so much longer than the way to the median,
 _MOMENTUM = 0.2  # and repeats this share of the step before. Both save iterations
 _BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
 _MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
-_LEAST_WEIGHT = 1e-12  # of a point, so that every centre owns something
 _LEAST_SQUARE = 1e-12  # of a distance
 
 
@@ -45,9 +44,10 @@ def place_centres(cloud: Cloud, candidates: Tensor, modes: int) -> Tensor:
 
 
 def shares_of(centres: Tensor, cloud: Cloud) -> Shares:
+    """These are reported, so the distances come from differences, which lose less to rounding than `_distances`."""
     x, y = centres[..., :1] - cloud.xy[:, :1], centres[..., 1:] - cloud.xy[:, 1:]
     distance = (x * x).addcmul_(y, y).clamp_min_(_LEAST_SQUARE).sqrt_()  # [targets, modes, points]
-    closeness, weight, expected = _ownership(distance, cloud.weight + _LEAST_WEIGHT)
+    closeness, weight, expected = _ownership(distance, cloud.weight)
     owned = closeness * weight
     prob = owned.sum(2)
     pull = owned / (distance + _MEDIAN_SOFTNESS * expected)
@@ -73,12 +73,11 @@ def _greedy_starts(candidates: Tensor, cloud: Cloud, modes: int) -> Tensor:
 def _moved_to_medians(centres: Tensor, cloud: Cloud) -> Tensor:
     """Each moves to the median of the points that it owns. Weiszfeld's step is their mean, by weight over distance."""
     terms = _point_terms(cloud.xy)
-    point_weight = cloud.weight + _LEAST_WEIGHT
     xy_and_one = F.pad(cloud.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
     step = torch.zeros_like(centres)
     for _ in range(_ITERATIONS):
         distance = _distances(centres, terms)
-        closeness, weight, expected = _ownership(distance, point_weight)
+        closeness, weight, expected = _ownership(distance, cloud.weight)
         strength = closeness.div_(distance.add_(expected, alpha=_MEDIAN_SOFTNESS))
         weighted_xy, total = torch.bmm(xy_and_one * weight, strength.mT).mT.split_with_sizes([2, 1], 2)
         way = weighted_xy / total - centres

@@ -11,11 +11,11 @@ from data.spec import steps_in
 from data.vocabulary import Flag
 from models.motion import IDENTITY_CHANNELS
 from models.routecast.quick_maths import asinh
-from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project, to_axes
+from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
-from utils.geometry import length, stack_last
+from utils.geometry import length, stack_last, to_axes
 
 _RECENT_S = 2.0  # of the past is also given in each route's coordinates,
 _RECENT_POINTS = 7  # at no more than so many steps

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from models.layers import mlp
 from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels, route_channels
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
-from models.routecast.routes import Routes, from_axes, lay_on
+from models.routecast.routes import Routes, lay_on
 from models.routecast.settings import RoutecastSettings
 from models.rows import rows_of
-from utils.geometry import bernstein, stack_last, sunflower, unit
+from utils.geometry import bernstein, from_axes, stack_last, sunflower, unit
 
 # What an output of 1 stands for, in the model's unit.
 _ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would

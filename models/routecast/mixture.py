@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.routecast.routes import to_axes
+from utils.geometry import to_axes
 from utils.masks import last_seen
 
 DEGREES_OF_FREEDOM = 4.0

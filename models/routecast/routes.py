@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.routecast.quick_maths import LOG2_E, soft_weight
-from utils.geometry import stack_last, unit
+from utils.geometry import stack_last, to_axes, unit
 
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
@@ -41,18 +41,6 @@ def smoothed(xy: Tensor) -> tuple[Tensor, Tensor]:
     xy = torch.cat([xy[..., :1, :], inner, xy[..., -1:, :]], -2)
     course = unit(xy[..., 2:, :] - xy[..., :-2, :])
     return xy, torch.cat([course[..., :1, :], course, course[..., -1:, :]], -2)
-
-
-def to_axes(vector: Tensor, course: Tensor) -> Tensor:
-    """A vector's parts along a direction and to its left. All are [..., 2]."""
-    (x, y), (cos, sin) = vector.unbind(-1), course.unbind(-1)
-    return stack_last([x * cos + y * sin, y * cos - x * sin])
-
-
-def from_axes(parts: Tensor, course: Tensor) -> Tensor:
-    """The reverse of `to_axes`."""
-    (along, left), (cos, sin) = parts.unbind(-1), course.unbind(-1)
-    return stack_last([along * cos - left * sin, along * sin + left * cos])
 
 
 def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
