@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.95
+_SIZE_OF_ADAMW = 0.2  # the root mean square of its typical update
+_RARE = 2  # matrices of one shape
 _SMALLEST_SIDE = 32  # thinner matrices are heads and embeddings, which AdamW suits better
 
 
@@ -25,6 +28,40 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def orthogonalise_all(stacks: list[Tensor], merge_rare: bool) -> list[Tensor]:
+    """Each stack has matrices of one shape.
+
+    With `merge_rare`, a shape that few matrices have is padded with zeros, which changes nothing, and joins a larger
+    one. That is more arithmetic in fewer calls, which suits a GPU.
+    """
+    guests: dict[int, list[int]] = {}  # for each stack that keeps its shape, the stacks that are worked out with it
+    for number in sorted(range(len(stacks)), key=lambda number: -stacks[number][0].numel()):
+        hosts = [host for host in guests if _fits(stacks[number], stacks[host])]
+        if merge_rare and hosts and len(stacks[number]) <= _RARE:
+            guests[hosts[-1]].append(number)
+        else:
+            guests[number] = [number]
+
+    results = list(stacks)
+    for host, numbers in guests.items():
+        padded = [_padded_like(stacks[number], stacks[host]) for number in numbers]
+        together = orthogonalise(torch.cat(padded) if len(padded) > 1 else padded[0])
+        for number, part in zip(numbers, together.split([len(stack) for stack in padded]), strict=True):
+            _, rows, columns = stacks[number].shape
+            results[number] = part[:, :rows, :columns]
+    return results
+
+
+def _fits(stack: Tensor, host: Tensor) -> bool:
+    return stack.shape[1] <= host.shape[1] and stack.shape[2] <= host.shape[2]
+
+
+def _padded_like(stack: Tensor, host: Tensor) -> Tensor:
+    if stack is host:
+        return stack
+    return F.pad(stack, (0, host.shape[2] - stack.shape[2], 0, host.shape[1] - stack.shape[1]))
 
 
 def is_hidden_matrix(parameter: Tensor) -> bool:
@@ -60,28 +97,38 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape = defaultdict(list)
-            for parameter in group["params"]:
-                if parameter.grad is not None and is_hidden_matrix(parameter):
-                    by_shape[tuple(sorted(parameter.shape))].append(parameter)
-            for parameters in by_shape.values():
-                self._update(parameters, group["lr"], group["weight_decay"])
+            matrices = [p for p in group["params"] if p.grad is not None and is_hidden_matrix(p)]
+            if matrices:
+                self._update(matrices, group["lr"], group["weight_decay"])
         super().step()  # sees only the other parameters: `_update` has used up the matrices' gradients
 
     def _update(self, parameters: list[Any], lr: float, weight_decay: float) -> None:
-        def wide(matrix: Tensor) -> Tensor:
-            return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-
-        go = 1 - getattr(self, "found_inf", parameters[0].new_zeros(()))
-        gradients = torch.stack([wide(p.grad) for p in parameters]).nan_to_num_(0, 0, 0)
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            by_shape[_wide(parameter).shape].append(parameter)
+        parameters = [parameter for alike in by_shape.values() for parameter in alike]
+        stacks = [torch.stack([_wide(p.grad) for p in alike]).nan_to_num_(0, 0, 0) for alike in by_shape.values()]
+        gradients = [gradient for stack in stacks for gradient in stack]  # views, so they change with their stacks
         for parameter, gradient in zip(parameters, gradients, strict=True):
             if not self.state[parameter]:
                 self.state[parameter]["momentum"] = torch.zeros_like(gradient)
-            self.state[parameter]["momentum"].lerp_(gradient, go * (1 - _MOMENTUM))
             parameter.grad = None
-        momenta = torch.stack([self.state[p]["momentum"] for p in parameters])
-        updates = orthogonalise(gradients.lerp_(momenta, go * _MOMENTUM).mul_(go))
-        updates *= lr * 0.2 * updates.shape[2] ** 0.5
-        shrink = 1 - go * lr * weight_decay
-        for parameter, update in zip(parameters, updates, strict=True):
-            wide(parameter).mul_(shrink).sub_(update)
+
+        # `go` is 0 in a step that is skipped, and else 1. It stays on the device.
+        go = 1 - (self.found_inf if hasattr(self, "found_inf") else gradients[0].new_zeros(()))
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        changes = torch._foreach_sub(gradients, momenta)
+        torch._foreach_mul_(changes, go * (1 - _MOMENTUM))
+        torch._foreach_add_(momenta, changes)
+        torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # Nesterov's look ahead
+
+        directions = orthogonalise_all(stacks, merge_rare=go.is_cuda)
+        updates = [update for stack in directions for update in stack]
+        torch._foreach_mul_(directions, [lr * _SIZE_OF_ADAMW * stack.shape[2] ** 0.5 for stack in directions])
+        torch._foreach_mul_(directions, go)
+        torch._foreach_mul_(parameters, 1 - go * (lr * weight_decay))
+        torch._foreach_sub_([_wide(parameter) for parameter in parameters], updates)
+
+
+def _wide(matrix: Tensor) -> Tensor:
+    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
