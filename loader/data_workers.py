@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from loader.parcel import pack, unpack
 from utils.distributed import STOP_SIGNALS
 
 
@@ -19,22 +20,18 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
         batch_size=None,
         sampler=keys,
         num_workers=workers,
-        collate_fn=_as_is,
+        collate_fn=pack,
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # so that starting workers draws nothing from the global one
     )
     with _stop_signals_held_back():
         items: Any = iter(loader)
     try:
-        yield items
+        yield map(unpack, items)
     finally:
         items._shutdown_workers()
         for worker in items._workers:
             worker.kill()  # PyTorch ends one that is stuck with SIGTERM, which ours ignore
-
-
-def _as_is(item: Any) -> Any:
-    return item
 
 
 def _ignore_stop_signals(_: int) -> None:

@@ -32,6 +32,8 @@ def map_leaves(
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             pairs = zip(node._fields, node, strict=True)
             return type(node)(*(value if key in ignore_keys else visit(value) for key, value in pairs))
+        if type(node) is tuple and set(map(type, node)) == {str}:  # such as a scene's track ids, which are many
+            return node
         if isinstance(node, list | tuple):
             return type(node)([visit(value) for value in node])
         if dataclasses.is_dataclass(node) and not isinstance(node, type):
