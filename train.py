@@ -64,7 +64,7 @@ class Trainer:
         self.step = Step(model, loader.get_loss_fn(), optimizer, world, args.precision, args.seed)
         self.step.load_state_dict(run.saved)
         if args.compile:
-            self.step.net.compile(dynamic=True)
+            self.step.compile(args.accumulate)
 
         settings = {name: getattr(args, name) for name in ("seed", "accumulate", "precision", "compile")}
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}

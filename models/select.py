@@ -30,7 +30,8 @@ def cheapest(cost: Tensor, present: Tensor, count: int) -> Choice:
     order = torch.arange(cost.shape[1], device=cost.device) % _TIE_CYCLE
     cost = F.pad(torch.where(present, cost.detach() + _TIE_M * order, _ABSENT), (0, count), value=_ABSENT)
     found, index = cost.topk(count, largest=False)
-    return Choice(index * (found < _ABSENT), found < _ABSENT)
+    real = found < _ABSENT
+    return Choice(index * real, real)
 
 
 def corridor_cost(x: Tensor, y: Tensor, heading: Tensor, reach: Tensor) -> Tensor:
@@ -43,31 +44,29 @@ def corridor_cost(x: Tensor, y: Tensor, heading: Tensor, reach: Tensor) -> Tenso
 class LanesAround:
     """Every piece of each target's scene, by its middle and its course. This search is the only all-pairs work."""
 
-    @torch.no_grad()
     def __init__(self, lane_xy: Tensor, lane_valid: Tensor, scene: Tensor, anchor: Tensor) -> None:
+        lane_xy, anchor = lane_xy.detach(), anchor.detach()  # what follows leads to a choice, which has no gradient
         chord = lane_xy[:, :, -1] - lane_xy[:, :, 0]
         table = torch.cat([lane_xy[:, :, 5], unit(chord), length(chord)[..., None] / 2], -1).permute(2, 0, 1)
         x, y, self.cos, self.sin, self.half = table.contiguous().index_select(1, scene).unbind(0)
         self.x, self.y, self.present = x - anchor[:, :1], y - anchor[:, 1:], lane_valid[scene]
+        self._has_course = self.present & (self.half > _SHORTEST_HALF_M)
+
+        along = torch.addcmul(self.x * self.cos, self.y, self.sin)
+        across = torch.addcmul(self.x * self.sin, self.y, self.cos, value=-1)
+        self._distance_m = (along.abs() - self.half).relu() + across.abs()
 
     def nearest_course(self) -> tuple[Tensor, Tensor]:
         """The direction of the closest piece, [targets, 2], and whether there is one."""
-        closest = cheapest(self._distance_m(), self.present & (self.half > _SHORTEST_HALF_M), 1)
+        closest = cheapest(self._distance_m, self._has_course, 1)
         return torch.cat([self.cos.gather(1, closest.item), self.sin.gather(1, closest.item)], 1), closest.real
 
-    @torch.no_grad()
     def beside(self, heading: Tensor, count: int) -> Choice:
         """The closest pieces that run each target's way."""
-        cost = self._distance_m() + self._wrong_way_m(heading)
-        return cheapest(cost, self.present & (self.half > _SHORTEST_HALF_M), count)
+        return cheapest(self._distance_m + self._wrong_way_m(heading), self._has_course, count)
 
-    @torch.no_grad()
     def ahead(self, heading: Tensor, reach: Tensor, count: int) -> Choice:
         return cheapest(corridor_cost(self.x, self.y, heading, reach) + self._wrong_way_m(heading), self.present, count)
-
-    def _distance_m(self) -> Tensor:
-        along, across = self.x * self.cos + self.y * self.sin, self.x * self.sin - self.y * self.cos
-        return (along.abs() - self.half).relu() + across.abs()
 
     def _wrong_way_m(self, heading: Tensor) -> Tensor:
         return _WRONG_WAY_M * (1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from data.batch_sizes import padded_to_few_sizes
 from loader.batches import seed_everything
 from loader.network import unwrap
 from loader.pipeline import autocast, run_network
@@ -39,6 +40,21 @@ class Step:
         self.average = WeightAverage(self.net, decay) if decay else None
         saved = self.net.state_dict()
         self._buffers = [name for name, _ in self.net.named_buffers() if name in saved]
+        self._is_compiled_whole = False
+        self._uses_cuda_graphs = False
+
+    def compile(self, micro_batches: int = 1, **options: Any) -> None:
+        """`options` are those of `torch.compile`.
+
+        A CUDA graph writes its gradients to the same memory in every run, so they could not add up over micro-batches.
+        """
+        self._is_compiled_whole = getattr(self.net, "compiles_whole", False) and offers_terms(self.loss_fn)
+        self._uses_cuda_graphs = self._is_compiled_whole and self.world.device.type == "cuda" and micro_batches == 1
+        if self._uses_cuda_graphs:
+            options = {"mode": "reduce-overhead"} | options
+        self.net.compile(dynamic=True, **options)
+        if self._is_compiled_whole:
+            self.loss_fn.terms = torch.compile(self.loss_fn.terms, **options)
 
     def __call__(self, share: Share, batches: list[Any], number: int) -> Outcome:
         self.optimizer.set_epoch(share.epoch, share.fraction)
@@ -60,6 +76,9 @@ class Step:
         Returns this rank's part of each loss, and whether each micro-batch's loss was finite.
         """
         self.optimizer.zero_grad()
+        if self._uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+            batches = [padded_to_few_sizes(batch) for batch in batches]
         # A micro-batch's loss is divided by the counts of the whole step, so with several they are needed first.
         needs_counts = offers_terms(self.loss_fn) and len(batches) > 1
         step_counts = self._count_ahead(share, batches, number) if needs_counts else None
@@ -137,7 +156,9 @@ class Step:
         live = {name: tensor.clone() for name, tensor in self.net.state_dict().items()} if self.average else None
         if self.average:
             self.net.load_state_dict(self.average.state)
-        yield self.net.eval()
+        # Validation is too short to repay more compiling.
+        with torch.compiler.set_stance("force_eager") if self._is_compiled_whole else nullcontext():
+            yield self.net.eval()
         self.net.train()
         if live is not None:
             self.net.load_state_dict(live)

@@ -11,6 +11,8 @@ from utils.moved import moved_names
 
 __getattr__ = moved_names(__name__)
 _GOLDEN_ANGLE = math.pi * (3 - 5**0.5)
+_LEAST_LENGTH = 1e-12
+_LEAST_DIRECTION = 1e-6  # a shorter vector is not stretched to a length of 1
 
 
 def stack_last(parts: Sequence[Tensor]) -> Tensor:
@@ -18,21 +20,30 @@ def stack_last(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(parts)).movedim(0, -1)
 
 
-def length(vector: Tensor) -> Tensor:
+def counts_calls(tensor: Tensor) -> bool:
+    """Whether the number of operator calls is what costs time, as on a GPU. A CPU is slow to sum over an axis of 2."""
+    return tensor.is_cuda and not torch.compiler.is_compiling()
+
+
+def length(vector: Tensor, least: float = _LEAST_LENGTH) -> Tensor:
     """[..., 2] -> [...], with a finite gradient at zero."""
+    if counts_calls(vector):
+        return torch.linalg.vector_norm(vector, dim=-1).clamp_min(least)
     x, y = vector.unbind(-1)
-    return (x * x + y * y).clamp_min(1e-24).sqrt()
+    return (x * x + y * y).clamp_min(least**2).sqrt()
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """[..., 2], [..., 2] -> [...]."""
+    if counts_calls(a):
+        return (a * b).sum(-1)
     (a_x, a_y), (b_x, b_y) = a.unbind(-1), b.unbind(-1)
-    return a_x * b_x + a_y * b_y
+    return torch.addcmul(a_x * b_x, a_y, b_y)
 
 
 def unit(vector: Tensor) -> Tensor:
     """[..., 2]; a vector of no length stays zero."""
-    return vector / length(vector).clamp_min(1e-6)[..., None]
+    return vector / length(vector, _LEAST_DIRECTION)[..., None]
 
 
 def direction(angle: Tensor) -> Tensor:
@@ -45,10 +56,15 @@ def frame_of(heading: Tensor) -> Tensor:
     return torch.stack([x, -y, y, x], -1).unflatten(-1, (2, 2))
 
 
-def to_axes(vector: Tensor, course: Tensor) -> Tensor:
-    """A vector's parts along a direction and to its left. All are [..., 2]."""
+def along_and_left(vector: Tensor, course: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector's parts along a direction and to its left: [..., 2], [..., 2] -> [...], [...]."""
     (x, y), (cos, sin) = vector.unbind(-1), course.unbind(-1)
-    return stack_last([x * cos + y * sin, y * cos - x * sin])
+    return torch.addcmul(x * cos, y, sin), torch.addcmul(y * cos, x, sin, value=-1)
+
+
+def to_axes(vector: Tensor, course: Tensor) -> Tensor:
+    """The same, as one vector: [..., 2]."""
+    return stack_last(along_and_left(vector, course))
 
 
 def from_axes(parts: Tensor, course: Tensor) -> Tensor:

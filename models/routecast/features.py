@@ -15,7 +15,7 @@ from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
-from utils.geometry import length, stack_last, to_axes
+from utils.geometry import along_and_left, length
 
 _RECENT_S = 2.0  # of the past is also given in each route's coordinates,
 _RECENT_POINTS = 7  # at no more than so many steps
@@ -27,6 +27,7 @@ _ROAD_FLAGS = Flag.INTERSECTION + 1  # the first four flags: the turns, traffic 
 # Typical sizes, in the model's unit, which bring each feature near 1.
 _SPEED = 4.0
 _LANE_WIDTH = 3.5
+_HALF_LANE_WIDTH = _LANE_WIDTH / 2
 _NEAR = 6.0
 _FAR = 20.0
 _FINE_SPEED = 2.0
@@ -63,7 +64,7 @@ def route_channels(settings: RoutecastSettings) -> int:
 
 def on_routes(view: View, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
     """The target's position, its recent past and its neighbours, projected on every route in one go."""
-    past = torch.stack([view.past[:, step] for step in _recent_steps(settings)], 1)
+    past = _at_recent_steps(view.past, settings)
     return project(view.routes, torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1))
 
 
@@ -73,11 +74,11 @@ def build_features(view: View, settings: RoutecastSettings, projected: Sequence[
     place, course = projected or on_routes(view, settings)
     start, past_place, neighbour_place = place.split([1, len(recent), settings.n_agents], 2)
 
-    time_s = (torch.arange(settings.g_obs_len, device=place.device) - (settings.g_obs_len - 1)) * settings.g_step_s
-    time_s = time_s + view.lost_s[:, None]  # [targets, steps], from its last sighting
+    steps_from_now = torch.arange(1 - settings.g_obs_len, 1, device=place.device)
+    time_s = view.lost_s[:, None].add(steps_from_now, alpha=settings.g_step_s)  # [targets, steps], since last seen
     speed = view.velocity[:, :1].expand_as(view.routes.is_real)
-    steady = speed[..., None] * torch.stack([time_s[:, step] for step in recent], 1)[:, None]
-    seen = torch.stack([view.seen[:, step] for step in recent], 1)
+    steady = speed[..., None] * _at_recent_steps(time_s, settings)[:, None]
+    seen = _at_recent_steps(view.seen, settings)
     departure = (past_place - start - F.pad(steady[..., None], (0, 1))) * seen[:, None, :, None]
     return Features(
         own=_own_features(view, time_s),
@@ -98,24 +99,34 @@ def _recent_steps(settings: RoutecastSettings) -> range:
     return steps or range(1)
 
 
+def _at_recent_steps(values: Tensor, settings: RoutecastSettings) -> Tensor:
+    """[targets, steps, ...] -> [targets, recent steps, ...]."""
+    steps = _recent_steps(settings)
+    return values[:, steps[-1] : steps[0] + 1 : abs(steps.step)].flip(1)
+
+
 def _own_features(view: View, time_s: Tensor) -> Tensor:
     """The target's past as a departure from constant velocity, and how that changed from step to step."""
-    seen = view.seen[..., None].float()
-    departure = (view.past - view.velocity[:, None] * time_s[..., None]) * seen  # [targets, steps, 2]
-    drift = (departure[:, 1:] - departure[:, :-1]) * seen[:, 1:] * seen[:, :-1]
-    jolt = length(drift[:, 1:] - drift[:, :-1]) * seen[:, 2:, 0] * seen[:, 1:-1, 0] * seen[:, :-2, 0]
-    roughness = jolt.sum(1, keepdim=True) / (seen.sum(1) - 2).clamp_min(1)  # which tells how noisy the track is
+    seen = view.seen.float()  # [targets, steps]
+    seen_twice = seen[:, 1:] * seen[:, :-1]
+    seen_thrice = seen_twice[:, 1:] * seen[:, :-2]
+    steady = view.velocity[:, None] * time_s[..., None]
+    departure = (view.past - steady) * seen[..., None]  # [targets, steps, 2]
+    drift = (departure[:, 1:] - departure[:, :-1]) * seen_twice[..., None]
+    jolt = length(drift[:, 1:] - drift[:, :-1]) * seen_thrice
+    jolts = (seen.sum(1, keepdim=True) - 2).clamp_min(1)
+    roughness = jolt.sum(1, keepdim=True) / jolts  # which tells how noisy the track is
     speed = length(view.velocity)[:, None]
     parts = [
         asinh(departure.flatten(1)),
         asinh(drift.flatten(1) / _FINE_STEP),
         (roughness / _LEAST_ROUGHNESS).log1p() - 1,
-        seen[..., 0] - 1,
+        seen - 1,
         view.velocity / _SPEED,
         speed.log1p(),
         speed.clamp(max=_FINE_SPEED),
         view.identity,
-        2 * view.is_mirrored[:, None].float() - 1,
+        2.0 * view.is_mirrored[:, None] - 1,
     ]
     return torch.cat(parts, 1)
 
@@ -124,32 +135,32 @@ def _pose(view: View, start: Tensor) -> Tensor:
     """How the target lies on each route: [targets, routes, 6]."""
     course = view.routes.course[:, :, POINTS_BEHIND]
     left = start[..., 1]
-    sideways_speed = to_axes(view.velocity[:, None], course)[..., 1]
-    is_free = (torch.arange(left.shape[1], device=left.device) == 0).expand_as(left)
+    _, sideways_speed = along_and_left(view.velocity[:, None], course)
+    is_free = torch.arange(left.shape[1], device=left.device) == 0
     parts = [
-        2 * left / _LANE_WIDTH,
+        left / _HALF_LANE_WIDTH,
         left.abs().tanh(),
         asinh(sideways_speed),
         3 * course[..., 1],
         1 - course[..., 0],
-        2 * is_free.float(),
+        (2.0 * is_free).expand_as(left),
     ]
     return torch.stack(parts, -1)
 
 
 def _road(routes: Routes, speed: Tensor) -> Tensor:
     """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
-    course = to_axes(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
+    cos, sin = along_and_left(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
     flags = routes.flags[..., :_ROAD_FLAGS].mT.contiguous().float()  # [targets, routes, 4, POINTS]
 
     # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
-    number = torch.arange(POINTS_AHEAD + 1, device=flags.device, dtype=flags.dtype)
-    nearness = ((POINTS_AHEAD + 1 - number) * flags[..., POINTS_BEHIND:]).amax(3)
+    countdown = torch.arange(POINTS_AHEAD + 1, 0, -1, device=flags.device, dtype=flags.dtype)
+    nearness = (countdown * flags[..., POINTS_BEHIND:]).amax(3)
     distance = (POINTS_AHEAD + 1 - nearness) * routes.spacing[:, None, None]
     is_ahead = nearness > 0
     parts = [
-        1.5 * course[..., 1],
-        1.5 * (1 - course[..., 0]),
+        1.5 * sin,
+        1.5 * (1 - cos),
         0.5 * routes.on_lane[:, :, _STATIONS],
         0.5 * flags[..., _STATIONS].mT.flatten(2),
         is_ahead * _nearness(distance),
@@ -163,41 +174,56 @@ def _road(routes: Routes, speed: Tensor) -> Tensor:
 
 
 def _nearness(distance: Tensor) -> Tensor:
-    return (-distance / _FAR).exp()
+    return (distance / -_FAR).exp()
 
 
 def _braking(distance: Tensor, speed: Tensor) -> Tensor:
     """How hard a target must brake to stop within this distance, from 0 to 1."""
-    return (speed.square() / (2 * distance + _NEAR) / _SPEED).tanh()
+    return (speed.square() / (2 * _SPEED * distance + _SPEED * _NEAR)).tanh()
 
 
 def _neighbour_features(view: View, offset: Tensor, course: Tensor, speed: Tensor, horizon_s: float) -> Tensor:
     """offset and course: [targets, routes, neighbours, 2], in the route's coordinates and of the route there."""
     others = view.neighbours
     gap, aside = offset.unbind(-1)
-    forward, sideways = to_axes(others.velocity[:, None], course).unbind(-1)
-    speeding_up = to_axes((others.velocity - others.overall)[:, None], course)[..., 0]
+    vectors = torch.stack([others.velocity, others.velocity - others.overall, others.facing])[:, :, None]
+    (forward, speeding_up, facing_along), (sideways, _, facing_left) = along_and_left(vectors, course)
     closing = forward - speed[..., None]
-    in_lane = (-(2 * aside / _LANE_WIDTH).square().clamp(max=30)).exp()
+    half_lanes_aside = aside / _HALF_LANE_WIDTH
+    in_lane = (-half_lanes_aside.square().clamp(max=30)).exp()
     leads = in_lane * gap.sigmoid()
+    distance = gap.abs()
+    reach = horizon_s * speed[..., None].abs() + _NEAR
+
+    # Each function is applied to all of its inputs in one call.
+    wide = asinh(torch.stack([gap / _FAR, aside / _FAR, closing, sideways, speeding_up]))
+    wide_gap, wide_aside, wide_closing, wide_sideways, wide_speeding_up = wide
+    urgency = 2 * closing / (distance + _LANE_WIDTH)
+    near_gap, gap_in_reach, near_aside, urgency = torch.stack(
+        [gap / _NEAR, gap / reach, aside / _LANE_WIDTH, urgency]
+    ).tanh()
+    unlike = (others.overall - view.velocity[:, None]) / _FINE_SPEED
+    likeness = (-length(torch.stack([others.velocity, others.xy / _NEAR, unlike]))).exp()
+    at_rest, close_by, keeps_pace = likeness[:, :, None].expand(-1, *gap.shape)
     parts = [
-        asinh(gap / _FAR),
-        (gap / _NEAR).tanh(),
-        (gap / (horizon_s * speed[..., None].abs() + _NEAR)).tanh(),
-        asinh(aside / _FAR),
-        (aside / _LANE_WIDTH).tanh(),
+        wide_gap,
+        near_gap,
+        gap_in_reach,
+        wide_aside,
+        near_aside,
         in_lane,
-        2 * leads * (-gap.abs() / _FAR).exp(),
-        leads * (2 * closing / (gap.abs() + _LANE_WIDTH)).tanh(),
+        2 * leads * _nearness(distance),
+        leads * urgency,
         forward / _SPEED,
         sideways / _SPEED,
-        asinh(closing) / 2,
-        asinh(sideways) / 2,
-        asinh(speeding_up),
-        (-length(others.velocity)).exp()[:, None].expand_as(gap),
-        (-length(others.xy) / _NEAR).exp()[:, None].expand_as(gap),
-        (-length(others.overall - view.velocity[:, None]) / _FINE_SPEED).exp()[:, None].expand_as(gap),
-        *to_axes(others.facing[:, None], course).unbind(-1),
+        wide_closing / 2,
+        wide_sideways / 2,
+        wide_speeding_up,
+        at_rest,
+        close_by,
+        keeps_pace,
+        facing_along,
+        facing_left,
     ]
-    identity = others.identity[:, None].expand(-1, gap.shape[1], -1, -1)
-    return stack_last([*parts, *identity.unbind(-1)])
+    identity = others.identity.movedim(-1, 0)[:, :, None].expand(-1, *gap.shape)
+    return torch.cat([torch.stack(parts), identity]).movedim(0, -1)

@@ -20,6 +20,7 @@ class JointRoutecast(Routecast):
     settings_type = JointSettings
     settings: JointSettings
     joint = True
+    compiles_whole = True
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from data.vocabulary import PIECE_POINTS
+from models.rows import rows_of
 from utils.geometry import length, unit
 
 NO_PIECE = 0  # the graph's first row is empty, and leads only to itself
@@ -28,6 +30,7 @@ class LaneGraph(NamedTuple):
     xy: Tensor  # [rows, 11, 2]
     flags: Tensor  # [rows, Flag]
     length_m: Tensor  # [rows]
+    course: Tensor  # [rows, 2]: its direction from end to end
     end_course: Tensor  # [rows, 2]: its direction where it ends
     successors: Tensor  # [rows, 4], filled up with NO_PIECE
     predecessors: Tensor  # [rows, 3]
@@ -35,20 +38,24 @@ class LaneGraph(NamedTuple):
 
 
 def graph_row(scene: Tensor, piece: Tensor, is_real: Tensor, lanes: Lanes) -> Tensor:
-    return torch.where(is_real, 1 + scene * lanes.xy.shape[1] + piece, NO_PIECE)
+    return (piece + (1 + scene * lanes.xy.shape[1])) * is_real  # or NO_PIECE, which is 0
 
 
 def build_graph(lanes: Lanes) -> LaneGraph:
     xy = _as_rows(lanes.xy)
     scene = torch.arange(lanes.links.shape[0], device=xy.device)[:, None, None]
-    before, after = _as_rows(graph_row(scene, lanes.links, lanes.links >= 0, lanes)).unbind(1)  # each [links]
+    links = graph_row(scene, lanes.links, lanes.links >= 0, lanes).flatten(0, 1)  # [links, 2]
+    successors, predecessors = _link_tables(links, xy.shape[0])
+    first_and_last_but_one = xy[:, :: PIECE_POINTS - 2]
+    course, end_course = unit(xy[:, -1:] - first_and_last_but_one).unbind(1)
     return LaneGraph(
         xy=xy,
         flags=_as_rows(lanes.flags),
         length_m=length(xy[:, 1:] - xy[:, :-1]).sum(1),
-        end_course=unit(xy[:, -1] - xy[:, -2]),
-        successors=_link_table(before, after, xy.shape[0], _MOST_SUCCESSORS),
-        predecessors=_link_table(after, before, xy.shape[0], _MOST_PREDECESSORS),
+        course=course,
+        end_course=end_course,
+        successors=successors,
+        predecessors=predecessors[:, :_MOST_PREDECESSORS],
         signal=None if lanes.signal is None else _as_rows(lanes.signal),
     )
 
@@ -58,11 +65,17 @@ def _as_rows(values: Tensor) -> Tensor:
     return torch.cat([values.new_zeros(1, *values.shape[2:]), values.flatten(0, 1)])
 
 
-def _link_table(source: Tensor, destination: Tensor, rows: int, width: int) -> Tensor:
-    """Where each row's links lead: [rows, width]. Each column takes the highest destination that is not yet taken."""
-    columns = []
-    for _ in range(width):
-        highest = destination.new_full((rows,), NO_PIECE).scatter_reduce(0, source, destination, "amax")
-        destination = torch.where(destination == highest[source], NO_PIECE, destination)
-        columns.append(highest)
-    return torch.stack(columns, 1)
+def _link_tables(links: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """Where each row's links lead, forwards and backwards: each [rows, 4].
+
+    Each column takes the highest destination that is not yet taken. The backward table's rows follow the forward one's.
+    """
+    before, after = links.unbind(1)
+    source, destination = torch.cat([before, after + rows]), torch.cat([after, before])
+    no_links = destination.new_full((2 * rows,), NO_PIECE)
+    columns = [no_links.scatter_reduce(0, source, destination, "amax")]
+    while len(columns) < _MOST_SUCCESSORS:
+        destination = destination.masked_fill(destination == rows_of(columns[-1], source), NO_PIECE)
+        columns.append(no_links.scatter_reduce(0, source, destination, "amax"))
+    table = torch.stack(columns, 1)
+    return table[:rows], table[rows:]

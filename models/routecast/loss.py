@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from data.batch import Batch
 from models.base import MeanLoss, Terms, local_truth
-from models.routecast.mixture import unbroken
+from models.routecast.mixture import PATH, counted_waypoints
 from models.routecast.settings import JointLossSettings, RoutecastLossSettings
 from utils.geometry import length
 from utils.masks import last_seen
@@ -36,13 +36,13 @@ class RoutecastLoss(MeanLoss):
             terms["best_loss"] = (self.settings.best_coef * (lowest_m * weight).sum(), weight.sum())
             mixture = mixture._replace(mean=mixture.mean.detach())
 
-        end_loss = -mixture.end_log_likelihood(truth, valid)
-        terms["end_loss"] = ((end_loss * weight).sum(), weight.sum())
+        counted = counted_waypoints(valid)
+        of_end, of_path = mixture.log_likelihoods(truth, counted)
+        terms["end_loss"] = (-(of_end * weight).sum(), weight.sum())
 
         # A longer path has more to get wrong, so its loss is a mean over the waypoints.
-        path_loss = -self.settings.path_coef * mixture.log_likelihood(truth, valid)
-        waypoints = importance * unbroken(valid).sum(1)
-        terms["path_loss"] = ((path_loss * importance).sum(), waypoints.sum())
+        waypoints = importance[:, None] * counted[PATH]
+        terms["path_loss"] = (-self.settings.path_coef * (of_path * importance).sum(), waypoints.sum())
         return terms
 
 

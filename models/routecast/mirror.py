@@ -3,34 +3,26 @@
 The network is told which views are mirrored, so that it can still learn on which side of the road people drive.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from data.vocabulary import OTHER_SIDE
 from models.routecast.mixture import Mixture
 from models.routecast.view import View
-from models.rows import rows_of
 from utils.geometry import stack_last
 
 
 def randomly_mirrored(view: View) -> View:
     """For training: about half of the targets are mirrored."""
-    is_mirrored = torch.rand_like(view.lost_s) < 0.5
-    targets = is_mirrored.shape[0]
-    rows = torch.arange(targets, device=is_mirrored.device) + targets * is_mirrored
-
-    def one_or_other(plain: Tensor, image: Tensor) -> Tensor:
-        return plain if image is plain else rows_of(torch.cat([plain, image]), rows)
-
-    return _merged(view, _image(view), one_or_other)
+    return _mirrored(view, torch.rand_like(view.lost_s) < 0.5)
 
 
 def with_mirror_image(view: View) -> View:
     """For a forecast. Twice the rows: the targets as they are, and then mirrored."""
-    return _merged(view, _image(view), lambda plain, image: torch.cat([plain, image]))
+    return _joined(view, _mirrored(view, ~view.is_mirrored))
 
 
 def with_flipped(xy: Tensor) -> Tensor:
@@ -41,8 +33,8 @@ def with_flipped(xy: Tensor) -> Tensor:
 
 def mirrored_back(mixture: Mixture, is_mirrored: Tensor) -> Mixture:
     """is_mirrored: [targets]."""
-    sign = torch.where(is_mirrored, -1.0, 1.0)[:, None, None]
-    return mixture._replace(mean=_flip(mixture.mean, sign), course=_flip(mixture.course, sign))
+    signs = _signs(is_mirrored)
+    return mixture._replace(mean=_flip(mixture.mean, signs), course=_flip(mixture.course, signs))
 
 
 def pooled(both: Mixture) -> Mixture:
@@ -52,38 +44,45 @@ def pooled(both: Mixture) -> Mixture:
     return mixture._replace(log_weight=mixture.log_weight.log_softmax(1))
 
 
-def _image(view: View) -> View:
-    """Every target mirrored."""
-    others, routes = view.neighbours, view.routes
+def _mirrored(view: View, is_mirrored: Tensor) -> View:
+    """is_mirrored: [targets]. The view must be as it was built, with no target mirrored."""
+    others, routes, signs = view.neighbours, view.routes, _signs(is_mirrored)
     flags = routes.flags.unbind(-1)
+    other_side = stack_last([flags[flag] for flag in OTHER_SIDE])
+    changes = (other_side != routes.flags) & is_mirrored[:, None, None, None]
     return view._replace(
-        past=_flip(view.past),
-        velocity=_flip(view.velocity),
-        is_mirrored=~view.is_mirrored,
+        past=_flip(view.past, signs),
+        velocity=_flip(view.velocity, signs),
+        is_mirrored=is_mirrored,
         neighbours=others._replace(
-            xy=_flip(others.xy),
-            velocity=_flip(others.velocity),
-            overall=_flip(others.overall),
-            facing=_flip(others.facing),
+            xy=_flip(others.xy, signs),
+            velocity=_flip(others.velocity, signs),
+            overall=_flip(others.overall, signs),
+            facing=_flip(others.facing, signs),
         ),
         routes=routes._replace(
-            xy=_flip(routes.xy),
-            course=_flip(routes.course),
-            flags=stack_last([flags[flag] for flag in OTHER_SIDE]),
+            xy=_flip(routes.xy, signs),
+            course=_flip(routes.course, signs),
+            flags=routes.flags ^ changes,
         ),
     )
 
 
-def _flip(xy: Tensor, sign: Tensor | float = -1.0) -> Tensor:
-    """[..., 2], with each y times `sign`."""
-    x, y = xy.unbind(-1)
-    return stack_last([x, sign * y])
+def _signs(is_mirrored: Tensor) -> Tensor:
+    """[targets] -> [targets, 2]: what x and y are multiplied by."""
+    return F.pad(1 - 2.0 * is_mirrored[None], (0, 0, 1, 0), value=1.0).T
 
 
-def _merged(plain: Any, image: Any, merge: Callable[[Tensor, Tensor], Tensor]) -> Any:
+def _flip(xy: Tensor, signs: Tensor) -> Tensor:
+    """xy: [targets, ..., 2]."""
+    axes_between = [1] * (xy.ndim - 2)
+    return xy * signs.view(-1, *axes_between, 2)
+
+
+def _joined(plain: Any, image: Any) -> Any:
     """Two views as one, tensor by tensor. A view holds tensors, records of them, and None."""
     if isinstance(plain, Tensor):
-        return merge(plain, image)
+        return torch.cat([plain, image])
     if plain is None:
         return None
-    return type(plain)(*(_merged(*pair, merge) for pair in zip(plain, image, strict=True)))
+    return type(plain)(*(_joined(*pair) for pair in zip(plain, image, strict=True)))

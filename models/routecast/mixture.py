@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from utils.geometry import to_axes
 from utils.masks import last_seen
 
 DEGREES_OF_FREEDOM = 4.0
 ABSENT_LOGIT = -1e4  # of the components of a route that does not exist
+END, PATH = 0, 1  # what a likelihood is of: the last waypoint alone, or all of them
 
 
 class Mixture(NamedTuple):
@@ -37,42 +36,38 @@ class Mixture(NamedTuple):
         weight = self.log_weight.exp()[:, None]
         return (weight @ self.mean.flatten(2)).view_as(self.mean[:, 0])
 
-    def standardised(self, waypoints: Tensor) -> Tensor:
-        """A path's errors from each component, in scales: [targets, waypoints, 2] -> the shape of `mean`."""
-        return to_axes(waypoints[:, None] - self.mean, self.course) / self.scale
-
     def end_log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
         """The log density, a square metre, of the last valid waypoint alone: [targets]."""
-        last = last_seen(valid)[:, None, None, None]
-
-        def at_last(values: Tensor) -> Tensor:
-            return values.gather(2, last.expand(-1, values.shape[1], 1, 2))
-
-        end = self._replace(mean=at_last(self.mean), course=at_last(self.course), scale=at_last(self.scale))
-        return end.log_likelihood(at_last(waypoints[:, None])[:, 0], torch.ones_like(valid[:, :1]))
+        return self.log_likelihoods(waypoints, counted_waypoints(valid))[END]
 
     def log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
-        """The joint log density of a path's waypoints, up to the first that is not valid: [targets].
+        """The joint log density of a path's waypoints, up to the first that is not valid: [targets]."""
+        return self.log_likelihoods(waypoints, counted_waypoints(valid))[PATH]
 
-        waypoints: [targets, waypoints, 2]; valid: [targets, waypoints].
-        """
-        counted = unbroken(valid).float()
-        error = self.standardised(waypoints)
+    def log_likelihoods(self, waypoints: Tensor, counted: Tensor) -> Tensor:
+        """Both at once: [targets, waypoints, 2] and `counted_waypoints` -> [END and PATH, targets]."""
+        # Each of these is [along and across, targets, components, waypoints].
+        scale = self.scale.movedim(-1, 0)
+        error = self._offsets(waypoints) / scale
 
         # What is new at a waypoint is its error, less the part that carried over. At the first, all of it is new.
-        is_later = torch.arange(valid.shape[1], device=valid.device)[:, None] > 0
-        carried = self.correlation[:, :, None] * is_later
-        new_share = (1 - carried.square()).sqrt()
-        innovation = (error - carried * F.pad(error[:, :, :-1], (0, 0, 1, 0))) / new_share
+        is_later = torch.arange(waypoints.shape[1], device=waypoints.device) > 0
+        carried = self.correlation.movedim(-1, 0).contiguous()[..., None] * is_later
+        new_share = (1 - carried * carried).sqrt()
+        innovation = (error - carried * error.roll(1, 3)) / new_share
 
-        weight = counted[:, None, :, None]
-        squared_distance = (innovation.square() * weight).flatten(2).sum(2)  # [targets, components]
-        log_volume = ((self.scale * new_share).log() * weight).flatten(2).sum(2)
-        points = counted.sum(1, keepdim=True)  # half the number of dimensions
-        half = DEGREES_OF_FREEDOM / 2
-        constant = (half + points).lgamma() - math.lgamma(half) - points * math.log(DEGREES_OF_FREEDOM * math.pi)
-        log_density = constant - log_volume - (half + points) * (squared_distance / DEGREES_OF_FREEDOM).log1p()
-        return (self.log_weight + log_density).logsumexp(1)
+        # The end is judged alone, so nothing carries over to it. The sums are [END and PATH, targets, components].
+        errors, scales = torch.stack([error, innovation]), torch.stack([scale, scale * new_share])
+        squared_distance = ((errors * errors).sum(1) * counted[:, :, None]).sum(3)
+        log_volume = (scales.log().sum(1) * counted[:, :, None]).sum(3)
+        log_density = _student_t(squared_distance, points=counted.sum(2, keepdim=True)) - log_volume
+        return (self.log_weight + log_density).logsumexp(2)
+
+    def _offsets(self, waypoints: Tensor) -> Tensor:
+        """A path's offsets from each component: [along and across, targets, components, waypoints]."""
+        x, y = waypoints.movedim(-1, 0).contiguous()[:, :, None] - self.mean.movedim(-1, 0)
+        cos, sin = self.course.movedim(-1, 0)
+        return torch.stack([x * cos + y * sin, y * cos - x * sin])
 
     def growth(self) -> Tensor:
         """The error to expect at each waypoint, for an error of one scale at the end: the shape of `scale`."""
@@ -81,6 +76,19 @@ class Mixture(NamedTuple):
         return carried.mT * self.scale
 
 
-def unbroken(valid: Tensor) -> Tensor:
-    """[targets, waypoints] -> the same, False from the first False on."""
-    return (~valid).long().cumsum(1) == 0
+def counted_waypoints(valid: Tensor) -> Tensor:
+    """[targets, waypoints] -> [END and PATH, targets, waypoints], as 1 or 0.
+
+    The end is the last valid waypoint. The path runs up to the first that is not valid.
+    """
+    is_last = torch.arange(valid.shape[1], device=valid.device) == last_seen(valid)[:, None]
+    is_unbroken = (~valid).long().cumsum(1) == 0
+    return torch.stack([is_last, is_unbroken]).float()
+
+
+def _student_t(squared_distance: Tensor, points: Tensor) -> Tensor:
+    """The log density of a standard Student-t over so many points of the plane, at this distance from its middle."""
+    half = DEGREES_OF_FREEDOM / 2
+    power = half + points
+    constant = power.lgamma().sub(points, alpha=math.log(DEGREES_OF_FREEDOM * math.pi)) - math.lgamma(half)
+    return constant - power * (squared_distance / DEGREES_OF_FREEDOM).log1p()

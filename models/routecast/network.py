@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from data.batch import Batch, Paths, first_rows
+from data.batch import Batch, Paths
+from data.batch_sizes import mark_varying_sizes
 from models.base import Forecaster, Tensors
 from models.routecast.features import Features, build_features, on_routes
 from models.routecast.lane_graph import Lanes
@@ -13,6 +14,7 @@ from models.routecast.layers import Embedding, MixtureHead, RouteLayer
 from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_flipped, with_mirror_image
 from models.routecast.mixture import Mixture
 from models.routecast.modes import Modes, choose_modes, components_as_modes
+from models.routecast.route_masks import masks_of
 from models.routecast.settings import RoutecastSettings
 from models.routecast.view import Frames, View, build_view
 from utils.geometry import spline_weights
@@ -35,6 +37,7 @@ class Routecast(Forecaster):
     settings_type = RoutecastSettings
     uses_every_parameter = True
     joint: bool | None = False
+    compiles_whole = True
     spline: Tensor
     waypoint_steps: Tensor
 
@@ -47,9 +50,18 @@ class Routecast(Forecaster):
         self.register_buffer("waypoint_steps", torch.tensor(settings.waypoint_steps), persistent=False)
         self.register_buffer("spline", spline_weights(settings.waypoint_steps), persistent=False)
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """The features, the network and the choice of modes become one graph each, for batches of any size."""
+        kwargs["dynamic"] = None  # only the sizes that are marked vary
+        build_inputs = torch.compile(self.build_inputs, *args, **kwargs)
+        self.build_inputs = lambda data: build_inputs(mark_varying_sizes(data))  # type: ignore[method-assign]
+        self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]
+        super().compile(*args, **kwargs)
+
     def build_inputs(self, data: Batch) -> Inputs:
         lanes = Lanes(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links, data.lane_signal)
-        focal = first_rows(data.target_counts, self.device)
+        scenes = torch.arange(data.kind.shape[0], device=data.kind.device)
+        focal = torch.searchsorted(data.targets[:, 0].contiguous(), scenes)
         return self.inputs_from(data.observed, data.kind, data.ego, lanes, data.targets, focal)
 
     def inputs_from(
@@ -70,15 +82,16 @@ class Routecast(Forecaster):
 
     def forward(self, inputs: Inputs) -> Outputs:
         routes = inputs.view.routes
+        masks = masks_of(routes.is_real)
 
         # One token for each route of each target, which then learns how it compares with the target's other routes.
-        tokens = self.embedding(inputs.features, routes.is_real)  # [targets, routes, width]
+        tokens = self.embedding(inputs.features, masks)  # [targets, routes, width]
         for layer in self.layers:
-            tokens = layer(tokens, routes.is_real)
+            tokens = layer(tokens, masks)
 
         # Each token gives a few components of the target's mixture. Half precision cannot hold a position.
         with torch.autocast(tokens.device.type, enabled=False):
-            mixture = self.head(tokens, inputs.features, routes, inputs.view.lost_s)
+            mixture = self.head(tokens, inputs.features, routes, masks, inputs.view.lost_s)
         if self.settings.mirror_view:
             mixture = mirrored_back(mixture, inputs.view.is_mirrored)
             mixture = mixture if self.training else pooled(mixture)
@@ -114,5 +127,5 @@ class Routecast(Forecaster):
 def _rows_of(targets: Tensor, observed: Paths) -> Tensor:
     scene, agent = targets.unbind(1)
     counts = observed.valid[scene, agent, -1] | (agent == 0)
-    row = torch.where(counts, torch.arange(targets.shape[0], device=targets.device), -1)
+    row = torch.arange(targets.shape[0], device=targets.device).masked_fill(~counts, -1)
     return row.new_full(observed.valid.shape[:2], -1).index_put((scene, agent), row)

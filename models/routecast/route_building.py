@@ -6,9 +6,10 @@ from torch.nn import functional as F
 
 from data.vocabulary import Flag
 from models.motion import Motion, travel_heading
+from models.routecast.chains import points_along
 from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
-from models.routecast.route_search import Travellers, beam_width, find_routes, points_along
-from models.routecast.routes import POINTS, POINTS_AHEAD, Routes, distances_along, smoothed
+from models.routecast.route_search import Travellers, beam_width, find_routes
+from models.routecast.routes import POINTS_AHEAD, Routes, distances_along, smoothed
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import first_signals
 from models.rows import rows_of
@@ -30,10 +31,11 @@ def headings_and_nearby_pieces(
         return heading, scene[:, None][:, :0]
 
     def search(scene: Tensor, motion: Motion) -> tuple[Tensor, Tensor]:
-        spare_xy, spare_valid = F.pad(lanes.xy, (0, 0, 0, 0, 0, 1)), F.pad(lanes.valid, (0, 1))  # for want of any lane
-        around = LanesAround(spare_xy, spare_valid, scene, motion.now)
-        course, has_lane = around.nearest_course()
-        heading = motion.facing if settings.use_heading else travel_heading(motion, course * has_lane, has_lane)
+        around = LanesAround(lanes.xy, lanes.valid, scene, motion.now)
+        heading = motion.facing
+        if not settings.use_heading:
+            course, has_lane = around.nearest_course()
+            heading = travel_heading(motion, course * has_lane, has_lane)
         nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
         return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
 
@@ -49,23 +51,24 @@ def build_routes(
     lanes: Lanes, nearby: Tensor, targets: Travellers, to_view: Tensor, settings: RoutecastSettings
 ) -> Routes:
     """The free route, and after it those along the lanes."""
-    spacing_m = _ROUTE_MARGIN * targets.reach_m / POINTS_AHEAD
+    spacing_m = targets.reach_m * (_ROUTE_MARGIN / POINTS_AHEAD)
     ahead_m = distances_along(spacing_m)  # [targets, POINTS]
-    xy = F.pad(ahead_m[:, None, :, None], (0, 1)) / settings.unit_m  # [targets, 1, POINTS, 2]
-    is_real = torch.ones_like(xy[:, :, 0, 0], dtype=torch.bool)
-    on_lane = ~is_real[..., None].expand(-1, -1, POINTS)
-    flags = on_lane[..., None].expand(-1, -1, -1, len(Flag))
+    free_xy = F.pad(ahead_m[:, None, :, None] / settings.unit_m, (0, 1))  # [targets, 1, POINTS, 2]
+    spacing = spacing_m / settings.unit_m
+    if not settings.n_routes:
+        flags = free_xy.new_zeros(*free_xy.shape[:3], len(Flag), dtype=torch.bool)
+        return Routes(*smoothed(free_xy), spacing, flags, on_lane=flags[..., 0], is_real=~flags[:, :, 0, 0])
+
+    graph = build_graph(lanes)
+    chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
+    is_real = chains.is_real
+    points = points_along(graph, chains, ahead_m)
+    local = ((points.xy.flatten(1, 2) - targets.now[:, None]) @ to_view).view_as(points.xy)
+    xy = torch.cat([free_xy, torch.where(is_real[..., None, None], local, free_xy)], 1)
+    pieces = F.pad(points.pieces_within_chain() * is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
     signal = to_signal = None
-    if settings.n_routes:
-        graph = build_graph(lanes)
-        chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
-        points, pieces = points_along(graph, chains, ahead_m)
-        local = ((points.flatten(1, 2) - targets.now[:, None]) @ to_view).view_as(points)
-        xy = torch.cat([xy, torch.where(chains.is_real[..., None, None], local, xy)], 1)
-        pieces = F.pad(pieces * chains.is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
-        flags, on_lane = rows_of(graph.flags, pieces), pieces != NO_PIECE
-        is_real = torch.cat([is_real, chains.is_real], 1)
-        if settings.use_signals:
-            state, distance_m = first_signals(graph, chains)
-            signal, to_signal = F.pad(state, (1, 0)), F.pad(distance_m, (1, 0)) / settings.unit_m
-    return Routes(*smoothed(xy), spacing_m / settings.unit_m, flags, on_lane, is_real, signal, to_signal)
+    if settings.use_signals:
+        state, distance_m = first_signals(graph, chains)
+        signal, to_signal = F.pad(state, (1, 0)), F.pad(distance_m, (1, 0)) / settings.unit_m
+    flags, on_lane = rows_of(graph.flags, pieces), pieces != NO_PIECE
+    return Routes(*smoothed(xy), spacing, flags, on_lane, F.pad(is_real, (1, 0), value=True), signal, to_signal)

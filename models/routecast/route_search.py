@@ -5,12 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from data.vocabulary import PIECE_POINTS
+from models.routecast.chains import IMPOSSIBLE, SEGMENTS, Chains, points_along
 from models.routecast.lane_graph import NO_PIECE, LaneGraph
 from models.rows import rows_of
-from utils.geometry import at_step, dot, length, unit
+from utils.geometry import along_and_left, at_step, dot, length, unit
 
-_SEGMENTS = PIECE_POINTS - 1
 _FARTHEST_START_M = 5.5  # which takes in the lanes on either side
 _LEAST_ALIGNMENT = 0.3  # the cosine of about 70 degrees
 _OVERLAP_M = 1.0  # a piece that begins so little ahead is still beside the target, as it may be outside a bend
@@ -21,28 +20,8 @@ _SAME_ROUTE_M = 1.0
 # A route's cost, in metres: its distance from the target, and these.
 _ASKEW_COST = 4.0  # times one minus the cosine of its angle to the heading
 _BRANCH_COST = 0.3  # for each fork at which it does not take the straightest way
+_BRANCH_TIE_COST = _BRANCH_COST / 50
 _TIE_COST = 1e-3  # more than rounding, so that routes that are equally good come in the same order after any motion
-_IMPOSSIBLE = 1e6
-
-
-class Chains(NamedTuple):
-    """Each target's routes as chains of lane pieces, the cheapest first."""
-
-    pieces: Tensor  # [targets, routes, chain], rows of the graph. NO_PIECE fills up either end
-    start_m: Tensor  # [targets, routes]: how far along its chain the target is
-    cost: Tensor  # [targets, routes]
-
-    @property
-    def is_real(self) -> Tensor:
-        return self.cost < _IMPOSSIBLE
-
-    def take(self, route: Tensor) -> "Chains":
-        """route: [targets, kept routes]."""
-        pieces = self.pieces.gather(1, route[..., None].expand(-1, -1, self.pieces.shape[2]))
-        return Chains(pieces, self.start_m.gather(1, route), self.cost.gather(1, route))
-
-    def cheapest(self, count: int) -> "Chains":
-        return self.take(self.cost.topk(count, largest=False).indices)
 
 
 class Travellers(NamedTuple):
@@ -64,107 +43,82 @@ def find_routes(graph: LaneGraph, nearby: Tensor, targets: Travellers, routes: i
     chains = _start(graph, nearby, targets).cheapest(beam_width(routes))
     for _ in range(_HOPS_BACK):
         chains = _hop_back(graph, chains, targets)
-    is_straightest = _straightest_ways(graph)
-    for hop in range(hops):
-        chains = _hop_forward(graph, is_straightest, chains, targets.reach_m, hop)
+    detours = _detours(graph)
+    for branch_cost in _branch_costs(hops, detours):
+        chains = _hop_forward(graph, detours, chains, targets.reach_m, branch_cost)
     return _without_near_copies(graph, chains, targets.reach_m).cheapest(routes)
-
-
-def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> tuple[Tensor, Tensor]:
-    """The points at distances from each target, [targets, points], along each of its routes; and their pieces.
-
-    The results are [targets, routes, points, 2] and [targets, routes, points]. Past either end of its chain a route
-    goes straight on, and its piece is NO_PIECE.
-    """
-    lengths_m = rows_of(graph.length_m, chains.pieces)  # [targets, routes, chain]
-    ends_m = lengths_m.cumsum(2)
-    wanted_m = chains.start_m[..., None] + ahead_m[:, None]  # [targets, routes, points], from the chain's beginning
-
-    # Find the piece that holds each point, or else the first or the last one.
-    is_piece = chains.pieces != NO_PIECE
-    first = is_piece.long().argmax(2, keepdim=True)
-    last = first + (is_piece.sum(2, keepdim=True) - 1).clamp_min(0)
-    passed = (wanted_m[:, :, None] > ends_m[..., None]).sum(2, dtype=torch.int32)
-    link = torch.where(passed < first, first, passed.long().minimum(last))
-    piece = chains.pieces.gather(2, link)
-
-    # A piece's points are evenly spaced, so the share of its length leads straight to the segment.
-    piece_m = lengths_m.gather(2, link).clamp_min(1e-3)
-    place = _SEGMENTS * (1 + (wanted_m - ends_m.gather(2, link)) / piece_m)
-    segment = place.floor().clamp(0, _SEGMENTS - 1)
-    point = piece * PIECE_POINTS + segment.long()
-    every_point = graph.xy.flatten(0, 1)
-    before, after = rows_of(every_point, point), rows_of(every_point, point + 1)
-    xy = before + (after - before) * (place - segment)[..., None]
-    on_the_map = (wanted_m >= 0) & (wanted_m <= ends_m[..., -1:])
-    return xy, torch.where(on_the_map, piece, NO_PIECE)
 
 
 def _start(graph: LaneGraph, nearby: Tensor, targets: Travellers) -> Chains:
     """A chain of one piece for each nearby piece. It is possible if the piece is beside the target and runs its way."""
-    points = rows_of(graph.xy, nearby) - targets.now[:, None, None]  # [targets, nearby, 11, 2]
-    segment = length(points[:, :, :-1] + points[:, :, 1:]).argmin(2)  # the one whose middle is nearest
-    before, after = at_step(points, segment), at_step(points, segment + 1)
-    course = unit(after - before)
-    into_segment_m = -dot(before, course)
+    points = targets.now[:, None, None] - rows_of(graph.xy, nearby)  # [targets, nearby, 11, 2], towards the target
+    befores, afters = points[:, :, :-1], points[:, :, 1:]
+    segment = length(befores + afters).argmin(2)  # the one whose middle is nearest
+    before, after = at_step(befores, segment), at_step(afters, segment)
+    course = unit(before - after)
+    into_segment_m, aside_m = along_and_left(before, course)
     piece_m = rows_of(graph.length_m, nearby)
-    start_m = piece_m * segment / _SEGMENTS + into_segment_m
+    start_m = torch.addcmul(into_segment_m, piece_m, segment, value=1 / SEGMENTS)
 
-    distance_m = length(before + course * into_segment_m[..., None])
-    alignment = dot(course, targets.heading[:, None])
+    distance_m = aside_m.abs()
+    alignment = dot(course, targets.heading[:, None])  # 0 for NO_PIECE, which has no course
     is_beside = (start_m > -_OVERLAP_M) & (start_m < piece_m) & (distance_m < _FARTHEST_START_M)
-    possible = is_beside & (alignment > _LEAST_ALIGNMENT) & (nearby != NO_PIECE)
+    possible = is_beside & (alignment > _LEAST_ALIGNMENT)
     rank = torch.arange(nearby.shape[1], device=nearby.device)
-    cost = distance_m + _ASKEW_COST * (1 - alignment) + _TIE_COST * rank
-    return Chains(nearby[..., None], start_m, torch.where(possible, cost, _IMPOSSIBLE))
+    cost = distance_m.add(1 - alignment, alpha=_ASKEW_COST).add(rank, alpha=_TIE_COST)
+    return Chains(nearby[..., None], start_m, cost.masked_fill(~possible, IMPOSSIBLE))
 
 
 def _hop_back(graph: LaneGraph, chains: Chains, targets: Travellers) -> Chains:
     """Put the predecessor in front that best fits the way that the target came."""
     options = rows_of(graph.predecessors, chains.pieces[..., 0])  # [targets, routes, options]
-    chord = rows_of(graph.xy[:, -1] - graph.xy[:, 0], options)
-    alignment = dot(unit(chord), targets.course_so_far[:, None, None])
-    piece = options.gather(2, _best_option(alignment, options))
+    alignment = dot(rows_of(graph.course, options), targets.course_so_far[:, None, None])
+    piece = options.gather(2, _best_option(alignment, options == NO_PIECE))
     start_m = chains.start_m + rows_of(graph.length_m, piece[..., 0])
     return Chains(torch.cat([piece, chains.pieces], 2), start_m, chains.cost)
 
 
-def _straightest_ways(graph: LaneGraph) -> Tensor:
-    """Marks one successor of each piece: [rows, options]."""
-    options = graph.successors
-    alignment = dot(rows_of(graph.end_course, options), graph.end_course[:, None])
-    return torch.arange(options.shape[1], device=options.device) == _best_option(alignment, options)
+def _detours(graph: LaneGraph) -> Tensor:
+    """[rows, options]: 0 for each piece's straightest way on, 1 for its branches, and more where there is no way."""
+    is_missing = graph.successors == NO_PIECE
+    alignment = dot(rows_of(graph.end_course, graph.successors), graph.end_course[:, None])
+    detours = torch.ones_like(alignment).masked_fill(is_missing, IMPOSSIBLE / _BRANCH_COST)
+    return detours.scatter(1, _best_option(alignment, is_missing), 0.0)
 
 
-def _hop_forward(graph: LaneGraph, is_straightest: Tensor, chains: Chains, reach_m: Tensor, hop: int) -> Chains:
+def _branch_costs(hops: int, detours: Tensor) -> tuple[Tensor, ...]:
+    """For each hop, [options]. No two forks or ways cost the same."""
+    way = torch.arange(1, detours.shape[1] + 1, device=detours.device)
+    fork = torch.arange(2, hops + 2, device=detours.device).sqrt()
+    return (_BRANCH_COST + _BRANCH_TIE_COST * fork[:, None] * way).unbind(0)
+
+
+def _hop_forward(graph: LaneGraph, detours: Tensor, chains: Chains, reach_m: Tensor, branch_cost: Tensor) -> Chains:
     """Every route takes the straightest way on. At a fork within the target's reach, the other ways become routes."""
     tip = chains.pieces[..., -1]
-    options = rows_of(graph.successors, tip)  # [targets, routes, options]
-    number = torch.arange(options.shape[2], device=tip.device)
-
     covered_m = rows_of(graph.length_m, chains.pieces).sum(2) - chains.start_m
-    is_branch = (options != NO_PIECE) & (covered_m < reach_m[:, None])[..., None]
-    branch_cost = _BRANCH_COST * (1 + (number + 1) * (hop + 2) ** 0.5 / 50)  # no two forks or ways cost the same
-    added = torch.where(rows_of(is_straightest, tip), 0.0, torch.where(is_branch, branch_cost, _IMPOSSIBLE))
+    is_out_of_reach = covered_m >= reach_m[:, None]
+    detour_cost = branch_cost.add(is_out_of_reach[..., None], alpha=IMPOSSIBLE)  # [targets, routes, options]
+    costs = torch.addcmul(chains.cost[..., None], rows_of(detours, tip), detour_cost)
 
-    cost, chosen = (chains.cost[..., None] + added).flatten(1).topk(tip.shape[1], largest=False)
-    parents = chains.take(chosen // options.shape[2])
-    piece = options.flatten(1).gather(1, chosen)
+    cost, chosen = costs.flatten(1).topk(tip.shape[1], largest=False)
+    parents = chains.take(chosen // detours.shape[1], cost)
+    piece = rows_of(graph.successors, tip).flatten(1).gather(1, chosen)
     return Chains(torch.cat([parents.pieces, piece[..., None]], 2), parents.start_m, cost)
 
 
-def _best_option(alignment: Tensor, options: Tensor) -> Tensor:
+def _best_option(alignment: Tensor, is_missing: Tensor) -> Tensor:
     """[..., options] -> [..., 1]. Where there is no option, the first, which is NO_PIECE."""
-    number = torch.arange(options.shape[-1], device=options.device)
-    score = torch.where(options == NO_PIECE, -2.0, alignment) - _TIE_COST * number
+    number = torch.arange(alignment.shape[-1], device=alignment.device)
+    score = alignment.masked_fill(is_missing, -2.0).sub(number, alpha=_TIE_COST)
     return score.argmax(-1, keepdim=True)
 
 
 def _without_near_copies(graph: LaneGraph, chains: Chains, reach_m: Tensor) -> Chains:
     """A route is a copy if a cheaper one passes close by at its start, its middle and its end."""
-    shares = torch.arange(3, device=reach_m.device) / 2
-    probes, _ = points_along(graph, chains, reach_m[:, None] * shares)  # [targets, routes, 3, 2]
+    shares = torch.linspace(0, 1, 3, device=reach_m.device)
+    probes = points_along(graph, chains, reach_m[:, None] * shares).xy  # [targets, routes, 3, 2]
     apart_m = length(probes[:, :, None] - probes[:, None]).amax(3)  # [targets, routes, routes]
     is_cheaper = chains.cost[:, None] < chains.cost[:, :, None]
     is_copy = ((apart_m < _SAME_ROUTE_M) & is_cheaper).any(2)
-    return chains._replace(cost=torch.where(is_copy, _IMPOSSIBLE, chains.cost))
+    return chains._replace(cost=chains.cost.masked_fill(is_copy, IMPOSSIBLE))

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.routecast.quick_maths import LOG2_E, soft_weight
-from utils.geometry import stack_last, to_axes, unit
+from utils.geometry import along_and_left, dot, stack_last, unit
 
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
@@ -32,12 +32,12 @@ class Routes(NamedTuple):
 
 def distances_along(spacing: Tensor) -> Tensor:
     """Of a route's points: [targets] -> [targets, POINTS]."""
-    return spacing[:, None] * (torch.arange(POINTS, device=spacing.device) - POINTS_BEHIND)
+    return spacing[:, None] * torch.arange(-POINTS_BEHIND, POINTS_AHEAD + 1, device=spacing.device)
 
 
 def smoothed(xy: Tensor) -> tuple[Tensor, Tensor]:
     """A polyline with its corners rounded, and its direction at each point. All are [..., points, 2]."""
-    inner = (xy[..., :-2, :] + 2 * xy[..., 1:-1, :] + xy[..., 2:, :]) / 4
+    inner = (xy[..., :-2, :].add(xy[..., 1:-1, :], alpha=2) + xy[..., 2:, :]) / 4
     xy = torch.cat([xy[..., :1, :], inner, xy[..., -1:, :]], -2)
     course = unit(xy[..., 2:, :] - xy[..., :-2, :])
     return xy, torch.cat([course[..., :1, :], course, course[..., -1:, :]], -2)
@@ -48,39 +48,37 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
 
     The nearest point of the route is a soft choice, so that a small move never makes the coordinates jump.
     """
-    line_x, line_y = (routes.xy / routes.spacing[:, None, None, None]).unbind(-1)  # each [targets, routes, POINTS]
-    point = xy / routes.spacing[:, None, None]
+    line_x, line_y = routes.xy.unbind(-1)  # each [targets, routes, POINTS]
     # Minus the squared distance, expanded into one product. The term |point|² is the same all along a route.
-    line_terms = torch.stack([2 * line_x, 2 * line_y, -(line_x * line_x + line_y * line_y)], 2)
-    point_terms = LOG2_E * F.pad(point, (0, 1), value=1.0)
+    line_terms = torch.stack([line_x, line_y, dot(routes.xy, routes.xy)], 2)
+    bits_a_square = 2 * LOG2_E / routes.spacing.square()
+    point_terms = F.pad(xy, (0, 1), value=-0.5) * bits_a_square[:, None, None]
     closeness = line_terms.mT @ point_terms[:, None].mT  # [targets, routes, POINTS, n]
     weight = soft_weight(closeness.sub_(closeness.detach().amax(2, keepdim=True)))
 
     # The route's position, course and distance along, each as a mean by those weights.
     along = distances_along(routes.spacing)[:, None].expand_as(line_x)
-    table = torch.stack([*routes.xy.unbind(-1), *routes.course.unbind(-1), along, torch.ones_like(line_x)], 2)
-    sums, total = (table @ weight).split(5, 2)  # [targets, routes, 5 and 1, n]
-    foot_x, foot_y, cos, sin, foot_along = (sums / total).unbind(2)
+    table = torch.stack([line_x, line_y, *routes.course.unbind(-1), along, torch.ones_like(line_x)], 2)
+    sums, total = (table @ weight).movedim(2, 0).contiguous().split(5)  # [5 and 1, targets, routes, n]
+    foot, course, foot_along = (sums / total).movedim(0, -1).split(2, -1)
 
-    course = unit(stack_last([cos, sin]))
-    x, y = xy[:, None].unbind(-1)
-    ahead, left = to_axes(stack_last([x - foot_x, y - foot_y]), course).unbind(-1)
-    return stack_last([foot_along + ahead, left]), course
+    course = unit(course)
+    ahead, left = along_and_left(-foot + xy[:, None], course)
+    return stack_last([foot_along[..., 0] + ahead, left]), course
 
 
 def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
     """The reverse of `project`. Coordinates, [targets, routes, n], to points and courses, [targets, routes, n, 2]."""
     place = along / routes.spacing[:, None, None] + POINTS_BEHIND
-    segment = place.detach().nan_to_num().floor().clamp(0, POINTS - 2)
+    segment = place.detach().nan_to_num().clamp(0, POINTS - 2).long()
     share = place - segment  # outside 0 to 1 beyond the route's ends
-    share_within = share.detach().clamp(0, 1)
-    index = segment.long()
 
-    def at_ends(values: Tensor) -> tuple[Tensor, Tensor]:
-        return values[..., :-1].gather(2, index), values[..., 1:].gather(2, index)
+    def interpolated(values: Tensor, share: Tensor) -> Tensor:
+        """[targets, routes, POINTS, 2] -> [2, targets, routes, n]."""
+        planes, index = values.movedim(-1, 0), segment.expand(2, -1, -1, -1)
+        return torch.lerp(planes[..., :-1].gather(3, index), planes[..., 1:].gather(3, index), share)
 
-    x, y = (torch.lerp(*at_ends(values), share) for values in routes.xy.unbind(-1))
-    cos, sin = (torch.lerp(*at_ends(values), share_within) for values in routes.course.unbind(-1))
-    norm = (cos * cos + sin * sin).clamp_min(1e-12).sqrt()
-    cos, sin = cos / norm, sin / norm
-    return stack_last([x - left * sin, y + left * cos]), stack_last([cos, sin])
+    course = unit(interpolated(routes.course, share.detach().clamp(0, 1)).movedim(0, -1))
+    cos, sin = course.unbind(-1)
+    xy = interpolated(routes.xy, share) + left * torch.stack([-sin, cos])
+    return xy.movedim(0, -1), course

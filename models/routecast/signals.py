@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from data.road_map import Signal
+from models.routecast.chains import Chains
 from models.routecast.lane_graph import LaneGraph
-from models.routecast.route_search import Chains
 from models.rows import rows_of
 
 _PASSED_M = 2.0  # a signal still counts so far behind a target, since some drivers stop over the line

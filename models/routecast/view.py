@@ -14,8 +14,9 @@ from models.routecast.route_building import build_routes, headings_and_nearby_pi
 from models.routecast.route_search import Travellers
 from models.routecast.routes import Routes
 from models.routecast.settings import RoutecastSettings
+from models.rows import rows_of
 from models.select import Choice, cheapest
-from utils.geometry import frame_of, length, unit
+from utils.geometry import at_step, dot, frame_of, length, stack_last, unit
 
 _ACCELERATION = 2.2  # units a second squared, by which a target may outrun its present speed
 _SHORTEST_REACH = 18.0  # in units
@@ -66,26 +67,28 @@ def build_view(
     motion = Motion(*(values[scene, agent] for values in everyone))
     reach_m = _reach_m(motion, settings)
 
-    offsets = everyone.now[scene] - motion.now[:, None]  # [targets, agents, 2]
+    offsets = rows_of(everyone.now, scene) - motion.now[:, None]  # [targets, agents, 2]
+    distance_m = length(offsets)
     is_other = torch.arange(kind.shape[1], device=kind.device) != agent[:, None]
-    is_neighbour = _is_present(observed, settings)[scene] & is_other
+    is_neighbour = rows_of(_is_present(observed, settings), scene) & is_other
 
-    # Each target's frame. One that has no heading of its own, and no lane, faces the nearest agent.
     heading, nearby = headings_and_nearby_pieces(lanes, scene, motion, settings)
-    nearest = cheapest(length(offsets), is_neighbour, 1)
-    towards_nearest = unit(nearest.rows(everyone.now, scene)[:, 0] - motion.now) * nearest.real
-    heading = torch.where(_is_direction(heading)[:, None], heading, towards_nearest)
+    if not settings.use_heading:  # a measured heading is always there
+        heading = _or_towards_nearest(heading, offsets, distance_m, is_neighbour)
     frames = _frames(motion.now, heading)
     to_view = frames.frame / settings.unit_m
 
-    chosen = _choose_neighbours(offsets @ frames.frame, is_neighbour, reach_m, settings.n_agents)
-    identity = torch.cat([everyone.identity, observed.valid.float().mean(2, keepdim=True)], 2)
+    local = offsets @ frames.frame
+    chosen = _choose_neighbours(local, distance_m, is_neighbour, reach_m, settings.n_agents)
+    share_seen = observed.valid.float().mean(2, keepdim=True)
+    table = torch.cat([everyone.velocity, everyone.overall, everyone.facing, everyone.identity, share_seen], 2)
+    velocity, overall, facing, identity = chosen.rows(table, scene).tensor_split([2, 4, 6], 2)
     neighbours = Neighbours(
-        xy=(chosen.rows(everyone.now, scene) - motion.now[:, None]) @ to_view,
-        velocity=chosen.rows(everyone.velocity, scene) @ to_view,
-        overall=chosen.rows(everyone.overall, scene) @ to_view,
-        facing=chosen.rows(everyone.facing, scene) @ frames.frame,
-        identity=chosen.rows(identity, scene),
+        xy=local.gather(1, chosen.item[..., None].expand(-1, -1, 2)) / settings.unit_m,
+        velocity=velocity @ to_view,
+        overall=overall @ to_view,
+        facing=facing @ frames.frame,
+        identity=identity,
         is_real=chosen.real,
     )
     travellers = Travellers(motion.now, heading, unit(motion.overall + heading), reach_m)
@@ -109,14 +112,21 @@ def _reach_m(motion: Motion, settings: RoutecastSettings) -> Tensor:
     return (steady_m + speeding_up_m).clamp_min(settings.unit_m * _SHORTEST_REACH)
 
 
+def _or_towards_nearest(heading: Tensor, offsets: Tensor, distance_m: Tensor, is_neighbour: Tensor) -> Tensor:
+    """A target that has no heading of its own, and no lane, faces the nearest agent."""
+    nearest = cheapest(distance_m, is_neighbour, 1)
+    towards_nearest = unit(at_step(offsets, nearest.item[:, 0])) * nearest.real
+    return torch.where(_is_direction(heading)[:, None], heading, towards_nearest)
+
+
 def _is_direction(heading: Tensor) -> Tensor:
     """A heading is either a unit vector or zero."""
-    return length(heading) > 0.5
+    return dot(heading, heading) > 0.25
 
 
 def _frames(anchor: Tensor, heading: Tensor) -> Frames:
     has_heading = _is_direction(heading)
-    x_axis = (torch.arange(2, device=heading.device) == 0).float()
+    x_axis = torch.eye(2, device=heading.device)[0]
     return Frames(anchor, frame_of(torch.where(has_heading[:, None], heading, x_axis)), has_heading)
 
 
@@ -125,8 +135,9 @@ def _is_present(observed: Paths, settings: RoutecastSettings) -> Tensor:
     return observed.valid[:, :, -steps_in(_PRESENT_S, settings.g_step_s) :].any(2)
 
 
-def _choose_neighbours(offsets: Tensor, is_neighbour: Tensor, reach_m: Tensor, count: int) -> Choice:
-    """Those nearest to the target and to the way ahead of it. offsets: [targets, agents, 2], in its frame."""
-    along, left = offsets.unbind(-1)
-    off_the_way = torch.stack([(along - reach_m[:, None]).relu() + (-along).relu(), left], -1)
-    return cheapest(length(off_the_way) + _DISTANCE_COST * length(offsets), is_neighbour, count)
+def _choose_neighbours(local: Tensor, distance_m: Tensor, is_neighbour: Tensor, reach_m: Tensor, count: int) -> Choice:
+    """Those nearest to the target and to the way ahead of it. local: [targets, agents, 2], in its frame."""
+    along, left = local.unbind(-1)
+    beyond = along - along.relu().minimum(reach_m[:, None])  # either end of the way
+    off_the_way_m = length(stack_last([beyond, left]))
+    return cheapest(off_the_way_m.add(distance_m, alpha=_DISTANCE_COST), is_neighbour, count)

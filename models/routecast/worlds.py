@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from models.layers import mlp
-from models.routecast.layers import for_both_axes
 from models.routecast.mixture import Mixture
 from models.routecast.partners import Partners
 from models.routecast.settings import JointSettings
@@ -91,7 +90,7 @@ class WorldHead(nn.Module):
             self.output.bias.zero_()
         share = (torch.tensor(settings.waypoint_steps) + 1) / settings.g_pred_len
         basis = bernstein(_CURVE_ORDER, share)[:, 1:].T  # the curve starts at zero
-        self.register_buffer("curve_basis", for_both_axes(basis), persistent=False)
+        self.register_buffer("curve_basis", _for_both_axes(basis), persistent=False)
 
     def forward(self, tokens: Tensor, codes: Tensor, outlook: Outlook) -> Tensor:
         """-> [targets, worlds, waypoints, 2]."""
@@ -135,3 +134,8 @@ class Reaction(nn.Module):
         distance = length(gap)[..., None]
         parts = [gap / (distance + _NEAR), surprise, 2 / (1 + distance), 2 * _NEAR / (_NEAR + distance)]
         return torch.cat(parts, -1).flatten(3)
+
+
+def _for_both_axes(basis: Tensor) -> Tensor:
+    """[n, waypoints] -> [n x 2, waypoints x 2], which does the same to x and y when they are stored in turns."""
+    return torch.einsum("nw,ab->nawb", basis, torch.eye(2)).reshape(2 * len(basis), -1)
