@@ -20,6 +20,7 @@ from evaluation.report import table
 from evaluation.results import SCORE_FILES as SCORE_FILES  # a released name
 from evaluation.results import Evaluation
 from evaluation.split import Split
+from evaluation.tally import Tally
 from loader import Loader
 from loader.batches import Batches, scene_store, seed_everything, share_cores, spec_of
 from loader.config import SECTIONS
@@ -73,20 +74,20 @@ def score_models(args: Namespace, world: World) -> None:
         raise UserError("--attack needs the scenes' futures. Use --mode val.")
     origin = provenance(args, store, loaders) if world.is_main else {}  # now, before a training replaces a checkpoint
     models = Models(args, world, loaders)
-    labels = args.labels if world.is_main else None
-    split = Split(store.view(whole_map=False), labels, args.agents, args.allow_partial, spec.horizon)
+    split = Split(store.view(whole_map=False), args.labels, args.agents, args.allow_partial, spec.horizon)
     evaluator = loaders[0].get_scoring()
     own_values = {}
     if store.labelled:
         own_values = own_evaluators_values(args, world, loaders, batches, workers, split.notes)
-    items = models.run(batches, split, workers)
+    rounds = models.rounds(batches, split, workers)
     if not world.is_main:
-        deque(items, maxlen=0)
+        deque(Tally(args, split, evaluator).over_ranks(rounds, world), maxlen=0)
         return
     evaluation = Evaluation(args, split, evaluator.miss_thres, evaluator, models.parameters)
     standard = evaluator.new_scores(spec, "scored").metric_names
     added = {name: value for name, value in own_values.items() if name not in standard}
-    evaluation.run(items, lambda: models.facts() | origin | ({"evaluator": added} if added else {}))
+    scenes = evaluation.tally.over_ranks(rounds, world)
+    evaluation.write(scenes, lambda: models.facts() | origin | ({"evaluator": added} if added else {}))
 
 
 def check_config(loader: Loader) -> None:

@@ -19,6 +19,13 @@ class Coverage:
         self._most_modes = max(self._most_modes, forecast.prob.shape[1])
         self._any_joint |= bool(forecast.joint) and len(predicted) > 1
 
+    def extend(self, other: "Coverage") -> None:
+        """Take in the scenes that another rank saw."""
+        self.without_forecast += other.without_forecast
+        self._agents += other._agents
+        self._most_modes = max(self._most_modes, other._most_modes)
+        self._any_joint |= other._any_joint
+
     def notes(self, k: int | None) -> list[str]:
         """`k` modes were scored; None if there were no labels."""
         notes = []

@@ -1,7 +1,8 @@
 """95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from evaluation.scores import Scores, Totals
 
 RESAMPLES = 1000
 Estimates = dict[str, dict[str, float]]  # for each metric: its `mean` (the value itself), `low`, `high` and `count`
+_DRAWS_AT_ONCE = 20
 _PERCENTILES = [2.5, 97.5]
 
 
@@ -25,11 +27,21 @@ def bootstrap(totals: Totals) -> Estimates:
     }
 
 
+def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
+    """`bootstrap` of each group, with one round of draws for all."""
+    found = bootstrap({f"{label}/{name}": total for label in groups for name, total in groups[label].items()})
+    return {label: {name: found[f"{label}/{name}"] for name in totals} for label, totals in groups.items()}
+
+
 def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """From each metric's sums and counts, [scenes], to its mean in each resample: [resamples, metrics]."""
     sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
-    with np.errstate(invalid="ignore"):  # a draw may miss a rare group
-        return np.array([sums @ times / (counts @ times) for times in _draws(sums.shape[1])])
+    draws, means = _draws(sums.shape[1]), []
+    while some_draws := list(itertools.islice(draws, _DRAWS_AT_ONCE)):
+        times = np.array(some_draws, np.float64)  # [draws, scenes]
+        with np.errstate(invalid="ignore"):  # a draw may miss a rare group
+            means.append(times @ sums.T / (times @ counts.T))
+    return np.concatenate(means)
 
 
 def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:

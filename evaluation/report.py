@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from data.vocabulary import Kind, Role
-from evaluation.intervals import bootstrap, differences, estimates
+from evaluation.intervals import bootstrap_groups, differences, estimates
 from evaluation.official import OFFICIAL_NAMES
 from evaluation.scores import Scores
 from evaluation.truth import MANOEUVRES
@@ -36,7 +36,7 @@ def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, 
     report["official_names"] = {ours: theirs for ours, theirs in official.items() if ours in report["metrics"]}
     for column, labels in _GROUPS.items():
         groups = {label: scores.totals(scores.column(column) == i, _GROUP_METRICS) for i, label in enumerate(labels)}
-        report[f"by_{column}"] = {label: bootstrap(totals) for label, totals in groups.items() if totals}
+        report[f"by_{column}"] = bootstrap_groups({label: totals for label, totals in groups.items() if totals})
     report["compared"] = {
         label: {"metrics": estimates(other), "difference": differences(scores, other)}
         for label, other in others.items()

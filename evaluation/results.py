@@ -1,24 +1,23 @@
 """From a stream of forecasts to what eval.py writes: predictions, a submission, scores and a report."""
 
+import itertools
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
-from evaluation.coverage import Coverage
 from evaluation.evaluator import TrajPredictionEvaluator
-from evaluation.from_files import MAIN, Item, from_file, open_predictions
+from evaluation.from_files import MAIN, Item
 from evaluation.predictions import write_predictions
 from evaluation.report import build_report, format_report, variant_key, write_report
-from evaluation.scene_totals import TOTALS_FILE, future_checksum, write_totals
+from evaluation.scene_totals import TOTALS_FILE, write_totals
 from evaluation.scores import Scores
 from evaluation.split import Split
 from evaluation.submission import Submission, submission_type
+from evaluation.tally import Scored, Tally
 from utils.errors import UserError, some
 from utils.files import new_folder, remove_leftovers
 from utils.locks import FolderLock
@@ -52,20 +51,11 @@ class Evaluation:
         `parameters` counts the model's, for a submission that asks.
         """
         self.args, self.split = args, split
-        if not split.labelled and (args.mode != "test" or args.baseline):
-            raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
-        self.enters_scored = split.agents == "scored" or "focal" not in (split.agents, split.spec.agents)
-        self.baseline = open_predictions(args.baseline) if args.baseline else None
-        if self.baseline:
-            split.match(self.baseline)
         evaluator = evaluator or TrajPredictionEvaluator({"miss_thres": miss_m})
-        top_k = getattr(args, "top_k", None)
-        self.scores: dict[str, Scores] = defaultdict(lambda: evaluator.new_scores(split.spec, split.agents, top_k))
-        if split.store and split.labelled and any(metric.whole_map for metric in self.scores[MAIN].metrics):
-            split.store.read_whole_map()
+        self.tally = tally = Tally(args, split, evaluator)
+        self.scores, self.baseline, self.enters_scored = tally.scores, tally.baseline, tally.enters_scored
         self._submission = self._open_submission(parameters)
         self._evaluator = evaluator
-        self._futures: dict[str, int] = {}  # each scene's checksum
         self.folder = args.output_dir or new_folder("eval")
         self.predictions: Path | None = self.folder / _PREDICTIONS
         inputs = [path.resolve() for path in (*args.predictions, args.baseline, args.labels) if path]
@@ -93,30 +83,29 @@ class Evaluation:
         return submission
 
     def run(self, items: Iterator[Item], facts: Callable[[], dict[str, Any]] = dict) -> None:
+        self.write(itertools.starmap(self.tally.add, items), facts)
+
+    def write(self, scenes: Iterator[Scored], facts: Callable[[], dict[str, Any]] = dict) -> None:
+        """`scenes` come from this evaluation's `tally`, which scores them as they pass."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with lock_results(self.folder):
-            self._score_and_write(items)
+            self._write_forecasts(scenes)
+            self._note_coverage()
             self.report(facts())
 
-    def _score_and_write(self, items: Iterator[Item]) -> None:
+    def _write_forecasts(self, scenes: Iterator[Scored]) -> None:
         args, split = self.args, self.split
-        coverage = Coverage()
         with ExitStack() as files:
             submit = self._submission and files.enter_context(self._submission.written_to(args.submission))
             write = self.predictions and files.enter_context(write_predictions(self.predictions, split.spec))
-            for truth, forecasts in tqdm(items, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
-                forecast = forecasts[MAIN]
-                coverage.add(truth, forecast)
-                self._futures[truth.scene_id] = future_checksum(truth)
+            for forecast, entered in tqdm(scenes, total=len(split.scene_ids), unit="scene", disable=args.no_pbar):
                 if write:
                     write(forecast)
                 if submit:
-                    entered = np.flatnonzero(truth.chosen("scored" if self.enters_scored else "focal"))
-                    submit(forecast.take([truth.track_ids[row] for row in entered]))
-                if self.baseline:
-                    forecasts["baseline"] = from_file(self.baseline, truth)
-                for label, one in forecasts.items() if split.labelled else ():
-                    self.scores[label].add(truth, one)
+                    submit(forecast.take(entered))
+
+    def _note_coverage(self) -> None:
+        split, coverage = self.split, self.tally.coverage
         split.notes += coverage.notes(self.scores[MAIN].rules.k if split.labelled else None)
         if coverage.without_forecast:
             split.left_out["agents without a forecast"] = coverage.without_forecast
@@ -156,7 +145,7 @@ class Evaluation:
         totals = scores.headline()
         for label, other in self.scores.items():
             totals |= {variant_key(label, name): total for name, total in other.headline().items()}
-        write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, self._futures)
+        write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, self.tally.futures)
 
     def _describe_data(self) -> dict[str, Any]:
         spec, store = self.split.spec, self.split.store

@@ -57,6 +57,7 @@ class ScoreTable:
     def _add_agents(self, track_ids: list[str], columns: Columns) -> None:
         for name, values in columns.items():
             column = self._by_agent[name]
-            column.extend([np.nan] * (len(self.track_ids) - len(column)))  # earlier agents that had no such value
-            column.extend(values.tolist())
+            if lacking := len(self.track_ids) - len(column):  # earlier agents that had no such value
+                column.fromlist([np.nan] * lacking)
+            column.fromlist(values.tolist())
         self.track_ids += track_ids

@@ -77,13 +77,14 @@ class Scores:
             return
         together = truth.chosen("complete" if self.agents == "complete" else "scored")
         required = together | (truth.role == Role.FOCAL)
-        offered = np.array([track in forecast.track_ids for track in truth.track_ids])
+        predicted = set(forecast.track_ids)
+        offered = np.array([track in predicted for track in truth.track_ids])
         counted = np.where(required, truth.valid.any(1), truth.valid[:, -1] & offered)
         headline = truth.chosen(self.spec.agents) & counted
 
         def only(agents: np.ndarray) -> tuple[Truth, Forecast]:
             part = truth if agents.all() else truth.take(np.flatnonzero(agents))
-            return part, forecast.take(part.track_ids)
+            return part, forecast if part.track_ids == forecast.track_ids else forecast.take(part.track_ids)
 
         scored, scored_forecast = only(counted)
         manoeuvres = [manoeuvre(xy[valid]) for xy, valid in zip(scored.xy, scored.valid, strict=True)]

@@ -8,6 +8,7 @@ import numpy as np
 from data.drivable_raster import DrivableRaster
 from data.scene import Scene, seen_throughout, select_agents
 from data.vocabulary import Role
+from evaluation.polygons import in_any_polygon
 
 _STATIONARY_M = 2.0
 _TURN_RAD = np.radians(20)
@@ -80,10 +81,5 @@ def manoeuvre(path: np.ndarray) -> str:
 
 def leaves_area(xy: np.ndarray, polygons: list[np.ndarray]) -> np.ndarray:
     """Whether a path has a point in none of the polygons: [..., steps, 2] -> [...]."""
-    from matplotlib.path import Path
-
-    outside = np.ones(xy.shape[:-1], bool)
-    for polygon in polygons:
-        if outside.any():
-            outside[outside.copy()] = ~Path(polygon).contains_points(xy[outside])
-    return np.asarray(outside.any(-1))
+    is_inside = in_any_polygon(xy.reshape(-1, 2), polygons).reshape(xy.shape[:-1])
+    return np.asarray(~is_inside.all(-1))

@@ -22,7 +22,6 @@ from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pip
 from loader.pipeline import Pipeline, require_finite
 from utils.distributed import World
 from utils.errors import UserError
-from utils.gather import dict_gather_v1
 from utils.moved import moved_names
 from utils.tensors import to_device
 
@@ -43,6 +42,13 @@ def by_scene(variants: dict[str, list[Rows]], modes: int) -> list[dict[str, Fore
     return [{variant: forecasts[variant][scene] for variant in variants} for scene in scenes]
 
 
+def _with_truths(scenes: list[dict[str, Forecast]], split: Split) -> Iterator[Item]:
+    for forecasts in scenes:
+        scene_id = forecasts[MAIN].scene_id
+        if scene_id in split.scene_ids:
+            yield split.truth(scene_id), forecasts
+
+
 def load_network(loader: Loader) -> Any:
     net = loader.get_model().eval().requires_grad_(False)
     if loader.checkpoint is None and count_parameters(net):
@@ -53,7 +59,7 @@ def load_network(loader: Loader) -> Any:
 
 
 class Models:
-    """Every rank predicts its turn of the batches, and rank 0 receives them all."""
+    """Every rank predicts its turn of the batches."""
 
     def __init__(self, args: Namespace, world: World, loaders: list[Loader]) -> None:
         if args.device_ids and (world.size > 1 or not set(args.device_ids) <= set(get_cuda_device_ids())):
@@ -74,22 +80,24 @@ class Models:
         self._timings: list[tuple[float, int]] = []
 
     def run(self, batches: Batches, split: Split, workers: int) -> Iterator[Item]:
+        """Rank 0 receives every rank's scenes."""
+        for own in self._forecasts(batches, split, workers):
+            for of_rank in self.world.collect(own):
+                yield from _with_truths(of_rank, split)
+
+    def rounds(self, batches: Batches, split: Split, workers: int) -> Iterator[Iterator[Item]]:
+        """This rank's own scenes, a batch at a time."""
+        return (_with_truths(own, split) for own in self._forecasts(batches, split, workers))
+
+    def _forecasts(self, batches: Batches, split: Split, workers: int) -> Iterator[list[dict[str, Forecast]]]:
         """All ranks go round the same number of times, with or without a batch."""
         world = self.world
-        rounds = math.ceil(len(batches) / (self.batch_size * world.size))
-        with batches.stream(batches.in_order(self.batch_size, world), world.device, workers) as stream:
-            for _ in range(rounds):
-                own = None
-                if (item := next(stream, None)) is not None:
-                    _, (batch,) = item
-                    own = to_device(self._predict(batch), "cpu")
-                from_ranks = [variants for variants in world.collect(own) if variants is not None]
-                if not world.is_main:
-                    continue
-                for forecasts in by_scene(dict_gather_v1(from_ranks, "cpu"), split.spec.modes):
-                    scene_id = forecasts[MAIN].scene_id
-                    if scene_id in split.scene_ids:
-                        yield split.truth(scene_id), forecasts
+        shares = batches.in_order(self.batch_size, world)
+        with batches.stream(shares, world.device, workers) as stream:
+            for _, (batch,) in stream:
+                yield by_scene(to_device(self._predict(batch), "cpu"), split.spec.modes)
+        if len(shares) < math.ceil(len(batches) / (self.batch_size * world.size)):
+            yield []
 
     @torch.no_grad()
     def _predict(self, batch: Batch) -> dict[str, list[Rows]]:

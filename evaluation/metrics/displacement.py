@@ -89,25 +89,27 @@ def _displacement(
 ) -> Columns:
     xy, prob = most_probable(xy, prob, k)
     mean, final = errors_m(xy, truth, valid)
-    columns: Columns = {}
-    for suffix, count in (("1", 1), ("k", k)):
-        agents = np.arange(len(prob))
-        share = prob[:, :count] / prob[:, :count].sum(1, keepdims=True)
-        best = agents, final[:, :count].argmin(1)
-        closest = agents, mean[:, :count].argmin(1)
-        missed = np.where(np.isnan(final[best]), np.nan, final[best] > miss_m)
-        brier = (1 - share[best]) ** 2
-        surprise = -np.log(np.maximum(share[best], _LEAST_PROBABILITY))
-        columns |= {
-            f"minade_{suffix}": mean[best],
-            f"minfde_{suffix}": final[best],
-            f"mr_{suffix}": missed,
-            f"brier_fde_{suffix}": final[best] + brier,
-            f"brier_minade_{suffix}": mean[best] + brier,
-            f"p_fde_{suffix}": final[best] + surprise,
-            f"p_ade_{suffix}": mean[best] + surprise,
-            f"p_mr_{suffix}": np.maximum(missed, 1 - share[best]),
-            f"lowest_ade_{suffix}": mean[closest],
-            f"brier_ade_{suffix}": mean[closest] + (1 - share[closest]) ** 2,
-        }
-    return columns
+
+    # Each of these is [2, agents]: for the most probable mode alone, and for the K most probable.
+    agents, first = np.arange(len(prob)), np.zeros(len(prob), int)
+    best = agents, np.array([first, final.argmin(1)])
+    closest = agents, np.array([first, mean.argmin(1)])
+    total = np.array([prob[:, 0], prob.sum(1)])
+    share = prob[best] / total
+    best_mean, best_final, lowest_mean = mean[best], final[best], mean[closest]
+    missed = np.where(np.isnan(best_final), np.nan, best_final > miss_m)
+    brier = (1 - share) ** 2
+    surprise = -np.log(np.maximum(share, _LEAST_PROBABILITY))
+    both = {
+        "minade": best_mean,
+        "minfde": best_final,
+        "mr": missed,
+        "brier_fde": best_final + brier,
+        "brier_minade": best_mean + brier,
+        "p_fde": best_final + surprise,
+        "p_ade": best_mean + surprise,
+        "p_mr": np.maximum(missed, 1 - share),
+        "lowest_ade": lowest_mean,
+        "brier_ade": lowest_mean + (1 - prob[closest] / total) ** 2,
+    }
+    return {f"{name}_{suffix}": values[row] for row, suffix in enumerate("1k") for name, values in both.items()}

@@ -15,7 +15,8 @@ class OffRoad(AgentMetric):
     def rows(self, truth: Truth, forecast: Forecast) -> Columns:
         if not truth.drivable:
             return {}
-        return {"off_road": leaves_area(forecast.top(self.rules.k).xy, truth.drivable).mean(1)}
+        scored = forecast.top(self.rules.k) if forecast.prob.shape[1] > self.rules.k else forecast  # in any order
+        return {"off_road": leaves_area(scored.xy, truth.drivable).mean(1)}
 
 
 class DrivableAreaCompliance(AgentMetric):
