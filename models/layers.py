@@ -6,17 +6,33 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 Result = TypeVar("Result")
 TABLE_DEVIATION = 0.02  # of a learnt token or table, at the start
 
 
+class LayerNorm(nn.LayerNorm):
+    """Gives half precision for half precision, as on a CPU.
+
+    CUDA's autocast would keep float32 copies of the input and the output for the backward pass, and so need more memory
+    than plain float32. The kernel works out its sums in float32 either way.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cuda or input.dtype == self.weight.dtype:
+            return super().forward(input)
+        weight, bias = self.weight.to(input.dtype), self.bias.to(input.dtype)
+        with torch.autocast("cuda", enabled=False):
+            return F.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+
+
 def blocks(*widths: int, head: int | None = None) -> nn.Sequential:
     """Linear, LayerNorm and ReLU between each two widths; then, with `head`, a plain Linear."""
     layers: list[nn.Module] = []
     for narrow, wide in itertools.pairwise(widths):
-        layers += [nn.Linear(narrow, wide), nn.LayerNorm(wide), nn.ReLU(inplace=True)]
+        layers += [nn.Linear(narrow, wide), LayerNorm(wide), nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, *([nn.Linear(widths[-1], head)] if head else []))
 
 

@@ -143,9 +143,11 @@ class Lanecast(Forecaster):
     def _embed_tokens(self, views: Tensors) -> tuple[Tensor, Tensor]:
         """The blank, the neighbours and the lane pieces, [rows, tokens, width]; and a bias that hides absent ones."""
         blank = self.blank.expand(views["own"].shape[0], 1, -1)
-        tokens = torch.cat([blank, self.neighbour(views["neighbours"]), self.lane(views["lanes"])], 1)
+        neighbours, lanes = self.neighbour(views["neighbours"]), self.lane(views["lanes"])
+        tokens = F.layer_norm(torch.cat([blank, neighbours, lanes], 1), self.blank.shape)
+        tokens = tokens.to(lanes.dtype)  # under autocast, each attention would otherwise keep its own two copies
         present = F.pad(views["seen"], (1, 0), value=True)
-        return F.layer_norm(tokens, self.blank.shape), torch.where(present, 0.0, _ABSENT_LOGIT)[:, None]
+        return tokens, torch.where(present, 0.0, _ABSENT_LOGIT)[:, None]
 
     def _final_modes(self, modes: Modes, views: Tensors) -> Modes:
         """Undo the test-time augmentations, merge them into the focal agents' modes, and apply the temperature."""

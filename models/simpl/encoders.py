@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.layers import blocks
+from models.layers import LayerNorm, blocks
 
 
 def _norm(kind: str, width: int) -> nn.Module:
@@ -66,7 +66,7 @@ class Aggregate(nn.Module):
         super().__init__()
         self.fc1 = blocks(width, width, width)
         self.fc2: Any = blocks(2 * width, width, width)
-        self.norm = nn.LayerNorm(width)
+        self.norm = LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.fc1(x)

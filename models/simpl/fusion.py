@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data.batch import from_host
-from models.layers import blocks, run_part
+from models.layers import LayerNorm, blocks, run_part
 from models.simpl.features import Tokens, relative_poses
 from models.simpl.settings import SimplSettings
 
@@ -31,7 +31,7 @@ class FusionLayer(nn.Module):
         self.proj_memory: Any = blocks(sum(self.widths), width)
         if update_edge:
             self.proj_edge = blocks(width, edge_width)
-            self.norm_edge = nn.LayerNorm(edge_width)
+            self.norm_edge = LayerNorm(edge_width)
         self.multihead_attn = nn.MultiheadAttention(width, heads)  # only holds the weights
         self.linear1, self.linear2 = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
         self.norm2, self.norm3 = nn.LayerNorm(width), nn.LayerNorm(width)
