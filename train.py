@@ -76,9 +76,14 @@ class Trainer:
     def batch_size(self) -> int:
         """A recipe's `scenes_a_step` is shared out, so that it means the same on any number of processes."""
         whole = self.loader.config.recipe.get("scenes_a_step")
-        if whole and not self.args.train_batch_size:
-            return max(1, round(whole / (self.world.size * self.args.accumulate)))
-        return self.loader.setting("train_batch_size")
+        if not whole or self.args.train_batch_size:
+            return self.loader.setting("train_batch_size")
+        recipe = self.run.saved.get("recipe", self.loader.config.recipe)  # a resumed run keeps its own
+        least = (recipe.get("least_scenes_a_gpu") or 0) * self.world.size
+        if self.world.device.type == "cuda" and whole < least:
+            self.loader.print(f"note: a step takes {least} scenes, not {whole}, so that each GPU has enough work")
+            whole = least
+        return max(1, round(whole / (self.world.size * self.args.accumulate)))
 
     def train(self, stop: StopRequest) -> int:
         """Returns the signal that stopped it, or 0."""

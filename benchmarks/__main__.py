@@ -1,20 +1,19 @@
 """python -m benchmarks: each row is a ratio within this run, as its median [lowest, highest] over the repeats."""
 
 import argparse
-import platform
 import tempfile
 from pathlib import Path
 
 import torch
 
-from benchmarks import data_rows, every_model, model_rows, recording_rows, scale, waymo_rows
+from benchmarks import compile_rows, data_rows, every_model, host_rows, model_rows, recording_rows, scale, waymo_rows
 from benchmarks.scenes import load_corpora
-from benchmarks.timing import Timer
+from benchmarks.timing import Timer, name_hardware
 from utils.distributed import choose_device
 from utils.errors import run_script
 from utils.runtime import keep_freed_memory
 
-GROUPS = ("data", "speed", "models", "stalls", "options", "sizes", "scale", "waymo", "recordings")
+GROUPS = ("data", "speed", "models", "stalls", "host", "options", "compile", "sizes", "scale", "waymo", "recordings")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -32,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
     device, timer = choose_device(args.device), Timer(max(1, args.repeats))
     torch.set_num_threads(1)
     keep_freed_memory()  # as the scripts do; it helps the plain version too
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"one {platform.machine()} thread"
+    hardware = name_hardware(device)
     with tempfile.TemporaryDirectory() as scratch:
         corpora = load_corpora(args.data_dir, args.map_dir, Path(scratch))
         counts = ", ".join(f"{len(corpus.store)} {name}" for name, corpus in corpora.items())
@@ -43,6 +42,10 @@ def main(argv: list[str] | None = None) -> None:
                 data_rows.run(corpora, timer)
             elif group == "models":
                 every_model.run(corpora, timer, device)
+            elif group == "host":
+                host_rows.run(corpora, timer)
+            elif group == "compile":
+                compile_rows.run(corpora, timer, device)
             elif group == "scale":
                 scale.run(corpora, str(device))
             elif group == "waymo" and args.waymo_dir:

@@ -1,4 +1,4 @@
-"""SIMPL and Lanecast against plain all-pairs SIMPL, for all agents, from a batch to forecasts or to updated weights."""
+"""Our models against plain all-pairs SIMPL, for all agents, from a batch to forecasts or to updated weights."""
 
 import time
 from argparse import Namespace
@@ -24,7 +24,12 @@ from utils.distributed import World
 from utils.tensors import to_device
 
 SCENES, TRAINING_BATCH = 6, 3
-_PLAIN = "net.network=benchmarks.plain_simpl:PlainSimpl"
+PLAIN = "net.network=benchmarks.plain_simpl:PlainSimpl"
+_COUNTED = {
+    "routecast large": [],
+    "lanecast large": [],
+    "simpl": ["net.chunk_pairs=0", "net.d_embed=16", "net.d_rpe=16"],  # as on a GPU; its width changes no count
+}
 
 
 class Contestant:
@@ -82,8 +87,8 @@ def speed(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> Non
     for name, corpus in corpora.items():
         scenes = some_scenes(corpus, min(SCENES, len(corpus.store)))
         single, batched = batches_of(scenes, 1, device), batches_of(scenes, TRAINING_BATCH, device)
-        plain = Contestant("simpl", name, device, _PLAIN)
-        ours = {"SIMPL": Contestant("simpl", name, device), "Lanecast": Contestant("lanecast", name, device)}
+        plain = Contestant("simpl", name, device, PLAIN)
+        ours = {label: Contestant(label.lower(), name, device) for label in ("SIMPL", "Lanecast", "Routecast")}
         works: dict[str, Callable[[], object]] = {label: partial(one.infer, single) for label, one in ours.items()}
         timer.compare(f"{name} inference:", partial(plain.infer, single), works, len(scenes))
         ours["SIMPL, recompute"] = Contestant("simpl", name, device, "net.recompute=True")
@@ -116,11 +121,12 @@ def options(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> N
 def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
     """Operator calls on the path that a GPU takes, and the time that training waits for data."""
     for name, corpus in corpora.items():
-        for model, settings in (("simpl", ["net.chunk_pairs=0", "net.d_embed=16", "net.d_rpe=16"]), ("lanecast", [])):
-            loader = Contestant(model, name, device, *settings).loader
+        for label, settings in _COUNTED.items():
+            model, _, size = label.partition(" ")
+            loader = Contestant(model, f"{name}_{size}" if size else name, device, *settings).loader
             few, many = (count_operators(loader, batches_of(some_scenes(corpus, n), n, device)[0]) for n in (4, 32))
-            detail = f"{few.calls} at batch 4, {many.calls} at 32; {len(many.host_waits)} wait for the device"
-            show(f"{name} {model} operator calls a step", f"{many.calls / few.calls:.2f} x", detail)
+            detail = f"{few.calls} at batch 4; {many.update_calls} in the update; {len(many.host_waits)} host waits"
+            show(f"{name} {label} operator calls a step", f"{many.calls} at batch 32", detail)
         contestant = Contestant("lanecast", name, device)
         vars(contestant.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
         data = Batches([contestant.loader.get_split("val", training=True)] * -(-32 // len(corpus.store)), 0)
@@ -139,7 +145,7 @@ def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> No
 
 
 def sizes(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
-    for model in ("lanecast", "simpl"):
+    for model in ("routecast", "lanecast", "simpl"):
         contestant, first_s = Contestant(model, "av1", device), 0.0
         for tokens in (50, 100, 200, 500, 1000, 2000):
             work = partial(contestant.infer, batches_of([crowded(tokens)], 1, device))

@@ -1,8 +1,11 @@
 """Two things timed turn and turn about, so that a change in the machine's speed touches both."""
 
+import platform
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +22,15 @@ def seconds(work: Callable[[], object]) -> float:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
     return (time.perf_counter() - started) / calls
+
+
+def name_hardware(device: torch.device) -> str:
+    """Ratios depend on it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    facts = Path("/proc/cpuinfo")  # which only Linux has
+    names = re.findall(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else []
+    return f"one thread of {names[0] if names else platform.machine()}"
 
 
 def show(name: str, figure: str, detail: str = "") -> None:

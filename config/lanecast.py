@@ -47,3 +47,4 @@ class LanecastLarge(LanecastAv1):
     net |= {"n_propose": 3, "n_refine": 3, "dropout": 0.05, "lenses": []}
     opt = LanecastAv1.opt | {"init_lr": 2e-3, "T_warmup": 1, "ema_decay": 0.999}
     recipe = LanecastAv1.recipe | {"train_epoches": 40, "scenes_a_step": 128, "val_interval": 2}
+    recipe |= {"least_scenes_a_gpu": 128}

@@ -61,6 +61,7 @@ class RoutecastLarge(RoutecastAv1):
     }
     opt = RoutecastAv1.opt | {"init_lr": 2e-3, "weight_decay": 0.05, "T_warmup": 1, "ema_decay": 0.999}
     recipe = RoutecastAv1.recipe | {"train_epoches": 30, "scenes_a_step": 256, "val_interval": 2}
+    recipe |= {"least_scenes_a_gpu": 128}
 
 
 class RoutecastEthUcy(EthUcy, RoutecastAv1):

@@ -39,12 +39,15 @@ class Recipe(Settings):
     train_epoches: Size | None = None
     train_batch_size: Size | None = None
     scenes_a_step: Size | None = None  # in place of a batch size: it is shared among processes and micro-batches
+    least_scenes_a_gpu: Size | None = None  # with so many GPUs that each would get fewer, the step grows
     val_batch_size: Size | None = None
     val_interval: Size | None = None
     data_aug: bool = False
 
     def idle_keys(self) -> dict[str, str]:
-        return {"train_batch_size": "recipe.scenes_a_step takes its place"} if self.scenes_a_step else {}
+        if self.scenes_a_step:
+            return {"train_batch_size": "recipe.scenes_a_step takes its place"}
+        return {"least_scenes_a_gpu": "there is no recipe.scenes_a_step"}
 
 
 @dataclass(frozen=True)

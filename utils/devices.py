@@ -9,6 +9,8 @@ import torch
 
 from utils.errors import UserError
 
+_acts_as_a_gpu = False
+
 
 def choose_device(name: str | None) -> torch.device:
     try:
@@ -40,6 +42,22 @@ def describe_device(device: torch.device, asked: str | None, use_cuda: bool) -> 
 def _build() -> str:
     made_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU alone"
     return f"PyTorch {torch.__version__} is built for {made_for}; the README says how to choose a build."
+
+
+def prefers_few_calls(tensor: torch.Tensor) -> bool:
+    """A GPU spends its time waiting for operator calls. A CPU, or a compiled graph, spends it on the arithmetic."""
+    return (tensor.is_cuda or _acts_as_a_gpu) and not torch.compiler.is_compiling()
+
+
+@contextmanager
+def as_on_a_gpu() -> Iterator[None]:
+    """Makes a CPU take the forms that a GPU prefers, so that they can be counted and tested without one."""
+    global _acts_as_a_gpu
+    before, _acts_as_a_gpu = _acts_as_a_gpu, True
+    try:
+        yield
+    finally:
+        _acts_as_a_gpu = before
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from utils.devices import prefers_few_calls
 from utils.moved import moved_names
 
 __getattr__ = moved_names(__name__)
@@ -20,14 +21,9 @@ def stack_last(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(parts)).movedim(0, -1)
 
 
-def counts_calls(tensor: Tensor) -> bool:
-    """Whether the number of operator calls is what costs time, as on a GPU. A CPU is slow to sum over an axis of 2."""
-    return tensor.is_cuda and not torch.compiler.is_compiling()
-
-
 def length(vector: Tensor, least: float = _LEAST_LENGTH) -> Tensor:
     """[..., 2] -> [...], with a finite gradient at zero."""
-    if counts_calls(vector):
+    if prefers_few_calls(vector):  # a CPU is slow to sum over an axis of 2
         return torch.linalg.vector_norm(vector, dim=-1).clamp_min(least)
     x, y = vector.unbind(-1)
     return (x * x + y * y).clamp_min(least**2).sqrt()
@@ -35,7 +31,7 @@ def length(vector: Tensor, least: float = _LEAST_LENGTH) -> Tensor:
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """[..., 2], [..., 2] -> [...]."""
-    if counts_calls(a):
+    if prefers_few_calls(a):
         return (a * b).sum(-1)
     (a_x, a_y), (b_x, b_y) = a.unbind(-1), b.unbind(-1)
     return torch.addcmul(a_x * b_x, a_y, b_y)

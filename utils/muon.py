@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from utils.devices import prefers_few_calls
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.95
@@ -122,7 +124,7 @@ class Muon(torch.optim.AdamW):
         torch._foreach_add_(momenta, changes)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # Nesterov's look ahead
 
-        directions = orthogonalise_all(stacks, merge_rare=go.is_cuda)
+        directions = orthogonalise_all(stacks, merge_rare=prefers_few_calls(go))
         updates = [update for stack in directions for update in stack]
         torch._foreach_mul_(directions, [lr * _SIZE_OF_ADAMW * stack.shape[2] ** 0.5 for stack in directions])
         torch._foreach_mul_(directions, go)

@@ -53,6 +53,8 @@ class Routecast(Forecaster):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """The features, the network and the choice of modes become one graph each, for batches of any size."""
         kwargs["dynamic"] = None  # only the sizes that are marked vary
+        if self.device.type == "cpu" and not kwargs.keys() & {"backend", "mode", "options"}:
+            kwargs["options"] = {"fallback_random": True}  # the compiler's own generator is slow on a CPU
         build_inputs = torch.compile(self.build_inputs, *args, **kwargs)
         self.build_inputs = lambda data: build_inputs(mark_varying_sizes(data))  # type: ignore[method-assign]
         self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]

@@ -4,6 +4,8 @@ import math
 
 from torch import Tensor
 
+from utils.devices import prefers_few_calls
+
 LOG2_E = math.log2(math.e)
 _LEAST_BITS = -30 * LOG2_E
 
@@ -15,6 +17,6 @@ def soft_weight(bits: Tensor) -> Tensor:
 
 def asinh(x: Tensor) -> Tensor:
     """The formula has no slope at zero, where `sign` is 0, so a gradient takes PyTorch's function."""
-    if x.requires_grad or x.device.type != "cpu":
+    if x.requires_grad or prefers_few_calls(x):
         return x.asinh()
     return x.sign() * (x.abs() + (x * x + 1).sqrt()).log()
