@@ -25,11 +25,12 @@ _SMALLEST_SIDE = 32  # thinner matrices are heads and embeddings, which AdamW su
 def orthogonalise(matrices: Tensor) -> Tensor:
     """Bring the singular values of [n, rows, columns], with rows <= columns, near 1."""
     a, b, c = _NEWTON_SCHULZ
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x = matrices.mT.contiguous()  # a CPU finds the Gram matrix of tall ones twice as fast
+    x = x / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        gram = x.mT @ x
+        x = torch.baddbmm(x, x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), beta=a)
+    return x.mT
 
 
 def orthogonalise_all(stacks: list[Tensor], merge_rare: bool) -> list[Tensor]:

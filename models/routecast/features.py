@@ -11,7 +11,7 @@ from data.spec import steps_in
 from data.vocabulary import Flag
 from models.motion import IDENTITY_CHANNELS
 from models.routecast.quick_maths import asinh
-from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, Routes, project
+from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, project
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
@@ -22,7 +22,6 @@ _RECENT_POINTS = 7  # at no more than so many steps
 _STATION_STRIDE = 3  # a route's turn and flags are read at every third point,
 _STATIONS = slice(POINTS_BEHIND % _STATION_STRIDE + _STATION_STRIDE, None, _STATION_STRIDE)  # the target's among them
 _STATION_COUNT = 12
-_ROAD_FLAGS = Flag.INTERSECTION + 1  # the first four flags: the turns, traffic control and intersections
 
 # Typical sizes, in the model's unit, which bring each feature near 1.
 _SPEED = 4.0
@@ -51,7 +50,7 @@ def own_channels(settings: RoutecastSettings) -> int:
 
 
 def route_channels(settings: RoutecastSettings) -> int:
-    pose, stations, landmarks = 6, _STATION_COUNT * (3 + _ROAD_FLAGS), 2 * _ROAD_FLAGS
+    pose, stations, landmarks = 6, _STATION_COUNT * (3 + ROAD_FLAGS), 2 * ROAD_FLAGS
     return (
         2 * len(_recent_steps(settings))
         + pose
@@ -151,7 +150,7 @@ def _pose(view: View, start: Tensor) -> Tensor:
 def _road(routes: Routes, speed: Tensor) -> Tensor:
     """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
     cos, sin = along_and_left(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
-    flags = routes.flags[..., :_ROAD_FLAGS].mT.contiguous().float()  # [targets, routes, 4, POINTS]
+    flags = routes.flags.mT.contiguous().float()  # [targets, routes, 4, POINTS]
 
     # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
     countdown = torch.arange(POINTS_AHEAD + 1, 0, -1, device=flags.device, dtype=flags.dtype)
@@ -165,7 +164,7 @@ def _road(routes: Routes, speed: Tensor) -> Tensor:
         0.5 * flags[..., _STATIONS].mT.flatten(2),
         is_ahead * _nearness(distance),
         is_ahead * _braking(distance, speed[..., None]),
-        0.5 * routes.flags[:, :, POINTS_BEHIND],
+        0.5 * routes.start_flags,
     ]
     if routes.signal is not None and routes.to_signal is not None:
         to_signal = routes.to_signal.relu()

@@ -41,13 +41,14 @@ class Embedding(nn.Module):
         """[targets, routes, width]."""
         is_heard = self.dropout(features.is_neighbour.float()).sign()  # [targets, neighbours]: 1 or 0
         is_heard = is_heard[:, None].expand(features.neighbour.shape[:3])
-        surroundings = masks.for_each_route(self._surroundings, features.route, features.neighbour, is_heard)
+        route = masks.for_each_route(self.route, features.route)
+        crowd = masks.for_each_route(self._crowd, features.neighbour, is_heard)
+        surroundings = self.dropout(route) + self.dropout(crowd)
         return (self.own(features.own)[:, None] + surroundings).float()
 
-    def _surroundings(self, route: Tensor, neighbour: Tensor, is_heard: Tensor) -> Tensor:
+    def _crowd(self, neighbour: Tensor, is_heard: Tensor) -> Tensor:
         neighbours = self.neighbour(neighbour).relu() * is_heard[..., None]  # [..., neighbours, narrow]
-        crowd = self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
-        return self.dropout(self.route(route)) + self.dropout(crowd)
+        return self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
 
 
 class RouteLayer(nn.Module):
@@ -145,13 +146,13 @@ class MixtureHead(nn.Module):
 
         # A faster target has more room to depart from its course.
         room = _ROOM_AT_REST + _ROOM_A_SPEED * features.speed.abs()
-        departure = curves.unflatten(3, (2, -1)).movedim(3, 0) @ self.curve_basis
+        departure = curves.unflatten(3, (2, -1)).movedim(3, 0).contiguous() @ self.curve_basis
         return steady[:, :, :, None] + (room * self.curve_size)[..., None, None] * departure
 
     def _scales_m(self, log_scale: Tensor) -> Tensor:
         """[targets, components, 4] -> [targets, components, waypoints, 2]."""
         by_axis = log_scale.unflatten(2, (2, 2)).movedim(3, 0)  # [2, targets, components, always and early]
-        factor = (by_axis @ self.scale_basis).clamp(max=_HIGHEST_LOG_SCALE).exp()
+        factor = (by_axis.contiguous() @ self.scale_basis).clamp(max=_HIGHEST_LOG_SCALE).exp()
         return (self.typical_scale * factor + self.settings.unit_m * _LEAST_SCALE).movedim(0, -1)
 
 

@@ -47,9 +47,6 @@ def pooled(both: Mixture) -> Mixture:
 def _mirrored(view: View, is_mirrored: Tensor) -> View:
     """is_mirrored: [targets]. The view must be as it was built, with no target mirrored."""
     others, routes, signs = view.neighbours, view.routes, _signs(is_mirrored)
-    flags = routes.flags.unbind(-1)
-    other_side = stack_last([flags[flag] for flag in OTHER_SIDE])
-    changes = (other_side != routes.flags) & is_mirrored[:, None, None, None]
     return view._replace(
         past=_flip(view.past, signs),
         velocity=_flip(view.velocity, signs),
@@ -63,9 +60,19 @@ def _mirrored(view: View, is_mirrored: Tensor) -> View:
         routes=routes._replace(
             xy=_flip(routes.xy, signs),
             course=_flip(routes.course, signs),
-            flags=routes.flags ^ changes,
+            flags=_exchanged(routes.flags, is_mirrored),
+            start_flags=_exchanged(routes.start_flags, is_mirrored),
         ),
     )
+
+
+def _exchanged(flags: Tensor, is_mirrored: Tensor) -> Tensor:
+    """Left for right, in the mirrored targets. flags: [targets, ..., all flags or the first few]."""
+    planes = flags.unbind(-1)
+    other_side = [planes[flag] for flag in OTHER_SIDE[: len(planes)]]
+    plain, image = torch.stack([*planes, *other_side]).chunk(2)
+    is_mirrored = is_mirrored.view(-1, *[1] * (flags.ndim - 2))
+    return ((image & is_mirrored) | (plain & ~is_mirrored)).movedim(0, -1)
 
 
 def _signs(is_mirrored: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from models.motion import Motion, travel_heading
 from models.routecast.chains import points_along
 from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
 from models.routecast.route_search import Travellers, beam_width, find_routes
-from models.routecast.routes import POINTS_AHEAD, Routes, distances_along, smoothed
+from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, distances_along, smoothed
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import first_signals
 from models.rows import rows_of
@@ -56,8 +56,9 @@ def build_routes(
     free_xy = F.pad(ahead_m[:, None, :, None] / settings.unit_m, (0, 1))  # [targets, 1, POINTS, 2]
     spacing = spacing_m / settings.unit_m
     if not settings.n_routes:
-        flags = free_xy.new_zeros(*free_xy.shape[:3], len(Flag), dtype=torch.bool)
-        return Routes(*smoothed(free_xy), spacing, flags, on_lane=flags[..., 0], is_real=~flags[:, :, 0, 0])
+        pieces = free_xy.new_full(free_xy.shape[:3], NO_PIECE, dtype=torch.int64)
+        no_flags = free_xy.new_zeros(1, len(Flag), dtype=torch.bool)
+        return Routes(*smoothed(free_xy), spacing, *_lanes_of(pieces, no_flags), is_real=pieces[:, :, 0] == NO_PIECE)
 
     graph = build_graph(lanes)
     chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
@@ -70,5 +71,11 @@ def build_routes(
     if settings.use_signals:
         state, distance_m = first_signals(graph, chains)
         signal, to_signal = F.pad(state, (1, 0)), F.pad(distance_m, (1, 0)) / settings.unit_m
-    flags, on_lane = rows_of(graph.flags, pieces), pieces != NO_PIECE
-    return Routes(*smoothed(xy), spacing, flags, on_lane, F.pad(is_real, (1, 0), value=True), signal, to_signal)
+    is_real = F.pad(is_real, (1, 0), value=True)
+    return Routes(*smoothed(xy), spacing, *_lanes_of(pieces, graph.flags), is_real, signal, to_signal)
+
+
+def _lanes_of(pieces: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A route's `flags`, `start_flags` and `on_lane`. pieces: [targets, routes, POINTS]; flags: [rows, Flag]."""
+    road_flags = flags[:, :ROAD_FLAGS].contiguous()
+    return rows_of(road_flags, pieces), rows_of(flags, pieces[:, :, POINTS_BEHIND]), pieces != NO_PIECE

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from models.routecast.mixture import ABSENT_LOGIT
 from models.rows import rows_of
+from utils.devices import prefers_few_calls
 
 
 class Packing(NamedTuple):
@@ -35,11 +36,11 @@ def masks_of(is_real: Tensor) -> RouteMasks:
 
 
 def _packing(is_real: Tensor) -> Packing | None:
-    """A forecast on a CPU works out only one absent route a target.
+    """A CPU works out only one absent route a target.
 
     A GPU would have to wait to learn which that is, and a compiled graph cannot depend on it.
     """
-    if torch.is_grad_enabled() or is_real.device.type != "cpu" or torch.compiler.is_compiling():
+    if is_real.shape[1] == 1 or prefers_few_calls(is_real) or torch.compiler.is_compiling():
         return None
     is_needed = (torch.arange(is_real.shape[1]) <= is_real.sum(1, keepdim=True)).flatten()
     return Packing(is_needed.nonzero()[:, 0], is_needed.cumsum(0).view_as(is_real) - 1)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from data.vocabulary import Flag
 from models.routecast.quick_maths import LOG2_E, soft_weight
 from utils.geometry import along_and_left, dot, stack_last, unit
 
 POINTS_BEHIND = 10
 POINTS_AHEAD = 29
 POINTS = POINTS_BEHIND + 1 + POINTS_AHEAD
+ROAD_FLAGS = Flag.INTERSECTION + 1  # the first four flags: the turns, traffic control and intersections
 
 
 class Routes(NamedTuple):
@@ -23,7 +25,8 @@ class Routes(NamedTuple):
     xy: Tensor  # [targets, routes, POINTS, 2]
     course: Tensor  # [targets, routes, POINTS, 2]: the direction there
     spacing: Tensor  # [targets]: from one point to the next
-    flags: Tensor  # [targets, routes, POINTS, Flag]
+    flags: Tensor  # [targets, routes, POINTS, ROAD_FLAGS]
+    start_flags: Tensor  # [targets, routes, Flag]: all those of the lane beside the target
     on_lane: Tensor  # [targets, routes, POINTS]; False where the route goes straight on without a lane
     is_real: Tensor  # [targets, routes]
     signal: Tensor | None = None  # [targets, routes] of Signal: the first ahead, for a network that reads signals
@@ -53,13 +56,13 @@ def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
     line_terms = torch.stack([line_x, line_y, dot(routes.xy, routes.xy)], 2)
     bits_a_square = 2 * LOG2_E / routes.spacing.square()
     point_terms = F.pad(xy, (0, 1), value=-0.5) * bits_a_square[:, None, None]
-    closeness = line_terms.mT @ point_terms[:, None].mT  # [targets, routes, POINTS, n]
-    weight = soft_weight(closeness.sub_(closeness.detach().amax(2, keepdim=True)))
+    closeness = point_terms[:, None] @ line_terms  # [targets, routes, n, POINTS]
+    weight = soft_weight(closeness.sub_(closeness.detach().amax(3, keepdim=True)))
 
     # The route's position, course and distance along, each as a mean by those weights.
     along = distances_along(routes.spacing)[:, None].expand_as(line_x)
     table = torch.stack([line_x, line_y, *routes.course.unbind(-1), along, torch.ones_like(line_x)], 2)
-    sums, total = (table @ weight).movedim(2, 0).contiguous().split(5)  # [5 and 1, targets, routes, n]
+    sums, total = (table @ weight.mT).movedim(2, 0).contiguous().split(5)  # [5 and 1, targets, routes, n]
     foot, course, foot_along = (sums / total).movedim(0, -1).split(2, -1)
 
     course = unit(course)
