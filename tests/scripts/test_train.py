@@ -1,5 +1,6 @@
 import json
 import time
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import train
+from loader import Loader
 from tests.support import TINY, USER, evaluate, finish, free_port, loader_for, read_json, start
+from utils.distributed import World
 from utils.errors import UserError
 
 OWN = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", "nowhere", "--no_pbar"]
@@ -140,3 +143,15 @@ def test_a_mistake_exits_with_2_and_no_traceback():
     assert (
         finish(start("train.py", "--adv_cfg_path", "missing.py"), 2) == "error: the config missing.py does not exist.\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("device", "processes", "accumulate", "resumed", "expected"),
+    [("cuda", 1, 1, {}, 256), ("cuda", 8, 1, {}, 128), ("cuda", 8, 4, {}, 32), ("cpu", 8, 1, {}, 32)]
+    + [("cuda", 8, 1, {"recipe": {"scenes_a_step": 256}}, 32)],
+)
+def test_a_large_recipe_gives_each_gpu_enough_scenes(device, processes, accumulate, resumed, expected):
+    args = Namespace(adv_cfg_path="config.routecast_av2_large_cfg", train_batch_size=None, accumulate=accumulate)
+    world = World(torch.device(device), size=processes)
+    trainer = Namespace(args=args, world=world, loader=Loader(args, "cpu"), run=Namespace(saved=resumed))
+    assert train.Trainer.batch_size(trainer) == expected

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from utils.devices import as_on_a_gpu
 from utils.errors import UserError
 from utils.optimizer import Optimizer, WeightAverage
 from utils.runtime import _quota_cores
@@ -185,3 +186,19 @@ def test_any_class_resumes_exactly_and_a_spoilt_step_changes_no_weight(cfg):
 def test_a_wrong_class_argument_or_group_is_refused_at_the_start(cfg, message):
     with pytest.raises(UserError, match=message):
         Optimizer(two_layers(), cfg, plan=RunPlan(2, 6))
+
+
+def test_muon_takes_the_same_step_when_rare_shapes_are_padded_into_one_stack():
+    def trained():
+        torch.manual_seed(0)
+        net = nn.Sequential(*map(nn.Linear, (33, 80, 48, 80, 48, 90), (80, 48, 80, 48, 90, 32)))
+        optimizer, x = Optimizer(net, {"opt": "muon", "init_lr": 0.02, "weight_decay": 0.1}), torch.randn(128, 33)
+        for _ in range(2):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step()
+        return net.state_dict()
+
+    expected = trained()
+    with as_on_a_gpu():
+        torch.testing.assert_close(trained(), expected, rtol=0, atol=1e-4)

@@ -1,0 +1,47 @@
+import io
+
+import torch
+
+from data.collate import batch_of
+from data.synthetic.source import Synthetic
+from loader.parcel import pack, unpack
+from utils.tensors import map_tensors
+
+
+def tensors_in(item):
+    found = []
+    map_tensors(found.append, item)
+    return found
+
+
+def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
+    source = Synthetic(3, data_ver="av2")
+    extras = {
+        "half": torch.randn(3, dtype=torch.bfloat16),
+        "transposed": torch.randn(3, 5).T,
+        "scalar": torch.tensor(7),
+        "empty": torch.zeros(0, 2),
+        "sparse": torch.eye(3).to_sparse(),
+        "learnt": torch.ones(2, requires_grad=True),
+    }
+    batch = batch_of([source.read(item) for item in source.items]).changed(extras=extras)
+    parcel = pack(batch)
+    arrived = unpack(parcel)
+    torch.testing.assert_close(tensors_in(arrived), tensors_in(batch), rtol=0, atol=0)
+    assert (arrived.track_ids, arrived.spec) == (batch.track_ids, batch.spec) and arrived.extras["learnt"].requires_grad
+    assert len(parcel.pickled) < len(parcel.block) / 10
+
+
+def test_the_tensors_of_a_parcel_can_be_changed_and_saved_each_by_itself():
+    x, mask = unpack(pack([torch.ones(3), torch.ones(3, dtype=torch.bool)]))
+    weight = torch.ones(3, requires_grad=True)
+    loss = (weight * x).sum()
+    mask.logical_not_()
+    loss.backward()
+    torch.save([x, mask], file := io.BytesIO())
+    assert weight.grad.tolist() == [1, 1, 1]
+    assert [one.tolist() for one in torch.load(io.BytesIO(file.getvalue()))] == [[1, 1, 1], [False] * 3]
+
+
+def test_an_item_needs_no_tensor():
+    assert unpack(pack({"id": "7"})) == {"id": "7"}
