@@ -150,7 +150,7 @@ def _pose(view: View, start: Tensor) -> Tensor:
 def _road(routes: Routes, speed: Tensor) -> Tensor:
     """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
     cos, sin = along_and_left(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
-    flags = routes.flags.mT.contiguous().float()  # [targets, routes, 4, POINTS]
+    flags = routes.flags.mT.contiguous()  # [targets, routes, 4, POINTS]
 
     # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
     countdown = torch.arange(POINTS_AHEAD + 1, 0, -1, device=flags.device, dtype=flags.dtype)

@@ -47,7 +47,7 @@ class Embedding(nn.Module):
         return (self.own(features.own)[:, None] + surroundings).float()
 
     def _crowd(self, neighbour: Tensor, is_heard: Tensor) -> Tensor:
-        neighbours = self.neighbour(neighbour).relu() * is_heard[..., None]  # [..., neighbours, narrow]
+        neighbours = _relu(self.neighbour(neighbour)) * is_heard[..., None]  # [..., neighbours, narrow]
         return self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
 
 
@@ -161,6 +161,11 @@ def _tilted(course: Tensor, slope: Tensor) -> Tensor:
     cos, sin = course.unbind(-1)
     to_the_left = torch.stack([-sin, cos])
     return ((course.movedim(-1, 0) + slope * to_the_left) / (1 + slope * slope).sqrt()).movedim(0, -1)
+
+
+def _relu(values: Tensor) -> Tensor:
+    """A compiled ReLU keeps a mask of bools for its backward pass, and a CPU is slow to store them."""
+    return (values + values.abs()) / 2 if torch.compiler.is_compiling() and values.requires_grad else values.relu()
 
 
 def _highest(values: Tensor, axis: int) -> Tensor:

@@ -72,7 +72,7 @@ def _exchanged(flags: Tensor, is_mirrored: Tensor) -> Tensor:
     other_side = [planes[flag] for flag in OTHER_SIDE[: len(planes)]]
     plain, image = torch.stack([*planes, *other_side]).chunk(2)
     is_mirrored = is_mirrored.view(-1, *[1] * (flags.ndim - 2))
-    return ((image & is_mirrored) | (plain & ~is_mirrored)).movedim(0, -1)
+    return plain.lerp(image, is_mirrored.float()).movedim(0, -1)
 
 
 def _signs(is_mirrored: Tensor) -> Tensor:

@@ -14,12 +14,17 @@ from models.routecast.layers import Embedding, MixtureHead, RouteLayer
 from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_flipped, with_mirror_image
 from models.routecast.mixture import Mixture
 from models.routecast.modes import Modes, choose_modes, components_as_modes
-from models.routecast.route_masks import masks_of
+from models.routecast.route_masks import Packing, masks_of, packing_of
 from models.routecast.settings import RoutecastSettings
 from models.routecast.view import Frames, View, build_view
 from utils.geometry import spline_weights
 
 Outputs = dict[str, Any]
+
+_CPU_COMPILER_OPTIONS = {
+    "fallback_random": True,  # the compiler's own generator is slow on a CPU
+    "unroll_reductions_threshold": 13,  # and so are its loops along a route's dozen pieces
+}
 
 
 class Inputs(NamedTuple):
@@ -29,6 +34,7 @@ class Inputs(NamedTuple):
     targets: Tensor  # [targets, 2]: the scene and the agent of each
     focal: Tensor  # [scenes]: the row of each scene's focal agent
     rows: Tensor  # [scenes, agents]: the row of each target that is focal or is seen now; else -1
+    packing: Packing | None
 
 
 class Routecast(Forecaster):
@@ -54,9 +60,9 @@ class Routecast(Forecaster):
         """The features, the network and the choice of modes become one graph each, for batches of any size."""
         kwargs["dynamic"] = None  # only the sizes that are marked vary
         if self.device.type == "cpu" and not kwargs.keys() & {"backend", "mode", "options"}:
-            kwargs["options"] = {"fallback_random": True}  # the compiler's own generator is slow on a CPU
+            kwargs["options"] = _CPU_COMPILER_OPTIONS
         build_inputs = torch.compile(self.build_inputs, *args, **kwargs)
-        self.build_inputs = lambda data: build_inputs(mark_varying_sizes(data))  # type: ignore[method-assign]
+        self.build_inputs = lambda data: _packed(build_inputs(mark_varying_sizes(data)))  # type: ignore[method-assign]
         self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]
         super().compile(*args, **kwargs)
 
@@ -80,11 +86,13 @@ class Routecast(Forecaster):
             projected = [with_flipped(points) for points in on_routes(view, self.settings)]  # half the work
             view = with_mirror_image(view)
         features = build_features(view, self.settings, projected)
-        return Inputs(view, features, frames, targets, focal, _rows_of(targets, observed))
+        return Inputs(
+            view, features, frames, targets, focal, _rows_of(targets, observed), packing_of(view.routes.is_real)
+        )
 
     def forward(self, inputs: Inputs) -> Outputs:
         routes = inputs.view.routes
-        masks = masks_of(routes.is_real)
+        masks = masks_of(routes.is_real, inputs.packing)
 
         # One token for each route of each target, which then learns how it compares with the target's other routes.
         tokens = self.embedding(inputs.features, masks)  # [targets, routes, width]
@@ -124,6 +132,14 @@ class Routecast(Forecaster):
         """Of one path a target, [targets, steps, 2] in the scene's frame, at its valid waypoints: [targets]."""
         local = (xy[:, self.waypoint_steps] - out["anchor"][:, None]) @ out["frame"]
         return out["mixture"].log_likelihood(local, valid[:, self.waypoint_steps])
+
+
+def _packed(inputs: Inputs) -> Inputs:
+    """Between the compiled features and the compiled network, since the packing's size depends on the routes."""
+    packing = packing_of(inputs.view.routes.is_real)
+    for numbers in packing or ():
+        torch._dynamo.maybe_mark_dynamic(numbers, 0)
+    return inputs._replace(packing=packing)
 
 
 def _rows_of(targets: Tensor, observed: Paths) -> Tensor:

@@ -77,5 +77,6 @@ def build_routes(
 
 def _lanes_of(pieces: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A route's `flags`, `start_flags` and `on_lane`. pieces: [targets, routes, POINTS]; flags: [rows, Flag]."""
+    flags = flags.float()
     road_flags = flags[:, :ROAD_FLAGS].contiguous()
     return rows_of(road_flags, pieces), rows_of(flags, pieces[:, :, POINTS_BEHIND]), pieces != NO_PIECE

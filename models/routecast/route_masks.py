@@ -29,16 +29,16 @@ class RouteMasks(NamedTuple):
         return rows_of(packed, self.packing.stand_in)
 
 
-def masks_of(is_real: Tensor) -> RouteMasks:
+def masks_of(is_real: Tensor, packing: Packing | None) -> RouteMasks:
     """is_real: [targets, routes]."""
     counts = is_real[..., None].float()
-    return RouteMasks(ABSENT_LOGIT * (1 - counts), counts / counts.sum(1, keepdim=True), _packing(is_real))
+    return RouteMasks(ABSENT_LOGIT * (1 - counts), counts / counts.sum(1, keepdim=True), packing)
 
 
-def _packing(is_real: Tensor) -> Packing | None:
+def packing_of(is_real: Tensor) -> Packing | None:
     """A CPU works out only one absent route a target.
 
-    A GPU would have to wait to learn which that is, and a compiled graph cannot depend on it.
+    A GPU would have to wait to learn which that is, and a compiled graph cannot find a size of its own.
     """
     if is_real.shape[1] == 1 or prefers_few_calls(is_real) or torch.compiler.is_compiling():
         return None

@@ -25,7 +25,7 @@ class Routes(NamedTuple):
     xy: Tensor  # [targets, routes, POINTS, 2]
     course: Tensor  # [targets, routes, POINTS, 2]: the direction there
     spacing: Tensor  # [targets]: from one point to the next
-    flags: Tensor  # [targets, routes, POINTS, ROAD_FLAGS]
+    flags: Tensor  # [targets, routes, POINTS, ROAD_FLAGS], as 1 or 0: compiled code is slow to store a bool
     start_flags: Tensor  # [targets, routes, Flag]: all those of the lane beside the target
     on_lane: Tensor  # [targets, routes, POINTS]; False where the route goes straight on without a lane
     is_real: Tensor  # [targets, routes]
