@@ -183,6 +183,28 @@ def test_the_report_and_its_baseline(features, scored, tmp_path):
     assert 0 < metrics["off_road"] < 1 and report["latency_ms"] > 0 and report["parameters"] == 0
 
 
+def test_two_ranks_write_the_report_and_the_baseline_of_one(features, scored, tmp_path):
+    flags = ["--adv_cfg_path", "config.constant_velocity_av2_cfg", "--features_dir", features / "av2"]
+    flags += ["--agents", "scored", "--val_batch_size", 1, "--baseline", scored / "predictions.parquet"]
+    evaluate(tmp_path / "one", *flags)
+    finish(start("eval.py", *flags, "--output_dir", tmp_path / "two", processes=2))
+    one, two = (read_json(tmp_path / name / "report.json") for name in ("one", "two"))
+    for part in ("metrics", "compared", "by_manoeuvre", "worst"):
+        assert one[part] and two[part] == one[part]
+
+
+def test_a_refusal_on_any_rank_is_told_and_leaves_no_results(features, scored, tmp_path):
+    second = truths(features / "av2" / "val")[1]  # which is rank 1's
+    frame = pd.read_parquet(scored / "predictions.parquet")
+    is_lost = (frame["scenario_id"] == second.scene_id) & (frame["track_id"] == second.track_ids[0])
+    frame[~is_lost].to_parquet(tmp_path / "baseline.parquet")
+    flags = ["--adv_cfg_path", "config.constant_velocity_av2_cfg", "--features_dir", features / "av2"]
+    flags += ["--val_batch_size", 1, "--baseline", tmp_path / "baseline.parquet", "--output_dir", tmp_path / "out"]
+    output = finish(start("eval.py", *flags, processes=2), None)
+    assert f"has no forecast for track {second.track_ids[0]} of scene {second.scene_id}" in output
+    assert not list(tmp_path.glob("out/*.parquet")) and not list(tmp_path.glob("out/*.json"))
+
+
 def test_an_input_is_never_overwritten(trained, features, scored, tmp_path):
     shutil.copy(scored / "predictions.parquet", tmp_path)
     flags, file = ["--features_dir", features / "av2"], tmp_path / "predictions.parquet"
