@@ -23,7 +23,8 @@ Outputs = dict[str, Any]
 
 _CPU_COMPILER_OPTIONS = {
     "fallback_random": True,  # the compiler's own generator is slow on a CPU
-    "unroll_reductions_threshold": 13,  # and so are its loops along a route's dozen pieces
+    "unroll_reductions_threshold": 13,  # and so are its loops along a route's dozen pieces,
+    "cpp.enable_loop_tail_vec": False,  # and its half-filled vectors at the end of a short axis
 }
 
 
