@@ -15,7 +15,7 @@ def in_any_polygon(points: np.ndarray, polygons: list[np.ndarray]) -> np.ndarray
 
     # The rays run along x. As the points are sorted by y, those level with an edge are a run, and most runs are empty.
     first = y.searchsorted(np.minimum(start_y, end_y), "right")
-    count = y.searchsorted(np.maximum(start_y, end_y), "right") - first
+    count: np.ndarray = y.searchsorted(np.maximum(start_y, end_y), "right") - first
     count[np.maximum(start_x, end_x) < x.min(initial=np.inf)] = 0  # no ray starts before such an edge
     edge = np.arange(len(count)).repeat(count)  # [pairs]
     point = np.arange(len(edge)) + (first + count - count.cumsum())[edge]
