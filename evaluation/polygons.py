@@ -14,8 +14,10 @@ def in_any_polygon(points: np.ndarray, polygons: list[np.ndarray]) -> np.ndarray
     polygon_of_edge = np.arange(len(polygons)).repeat([len(one) for one in polygons])
 
     # The rays run along x. As the points are sorted by y, those level with an edge are a run, and most runs are empty.
-    first = y.searchsorted(np.minimum(start_y, end_y), "right")
-    count: np.ndarray = y.searchsorted(np.maximum(start_y, end_y), "right") - first
+    low_y: np.ndarray = np.minimum(start_y, end_y)
+    high_y: np.ndarray = np.maximum(start_y, end_y)
+    first = y.searchsorted(low_y, "right")
+    count = y.searchsorted(high_y, "right") - first
     count[np.maximum(start_x, end_x) < x.min(initial=np.inf)] = 0  # no ray starts before such an edge
     edge = np.arange(len(count)).repeat(count)  # [pairs]
     point = np.arange(len(edge)) + (first + count - count.cumsum())[edge]

@@ -26,9 +26,8 @@ class _Slot(NamedTuple):
 
     def within(self, block: Any) -> Tensor:
         """A tensor with a storage of its own, so that none is tied to another when it is changed or saved."""
-        return torch.frombuffer(block, dtype=self.dtype, count=math.prod(self.shape), offset=self.start).view(
-            self.shape
-        )
+        values = torch.frombuffer(block, dtype=self.dtype, count=math.prod(self.shape), offset=self.start)
+        return values.view(self.shape)
 
 
 class _Packer(pickle.Pickler):
