@@ -12,7 +12,7 @@ from evaluation.scores import Scores, Totals
 
 RESAMPLES = 1000
 Estimates = dict[str, dict[str, float]]  # for each metric: its `mean` (the value itself), `low`, `high` and `count`
-_DRAWS_AT_ONCE = 20
+_SCENES_DRAWN_AT_ONCE = 2**17  # over several resamples, which then share one matrix product
 _PERCENTILES = [2.5, 97.5]
 
 
@@ -36,8 +36,9 @@ def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
 def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """From each metric's sums and counts, [scenes], to its mean in each resample: [resamples, metrics]."""
     sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
-    draws, means = _draws(sums.shape[1]), []
-    while some_draws := list(itertools.islice(draws, _DRAWS_AT_ONCE)):
+    scenes = sums.shape[1]
+    draws, means = _draws(scenes), []
+    while some_draws := list(itertools.islice(draws, 1 + _SCENES_DRAWN_AT_ONCE // max(scenes, 1))):
         times = np.array(some_draws, np.float64)  # [draws, scenes]
         with np.errstate(invalid="ignore"):  # a draw may miss a rare group
             means.append(times @ sums.T / (times @ counts.T))
