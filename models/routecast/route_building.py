@@ -30,21 +30,22 @@ def headings_and_nearby_pieces(
         heading = motion.facing if settings.use_heading else travel_heading(motion, no_lane, no_lane[:, :1] > 0)
         return heading, scene[:, None][:, :0]
 
-    def search(scene: Tensor, motion: Motion) -> tuple[Tensor, Tensor]:
-        around = LanesAround(lanes.xy, lanes.valid, scene, motion.now)
-        heading = motion.facing
-        if not settings.use_heading:
-            course, has_lane = around.nearest_course()
-            heading = travel_heading(motion, course * has_lane, has_lane)
-        nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
-        return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
-
     most_pairs = _CPU_PAIRS_A_BLOCK if scene.device.type == "cpu" else _GPU_PAIRS_A_BLOCK
     if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= most_pairs:
-        return search(scene, motion)
+        return _search(lanes, scene, motion, settings)
     blocks = torch.arange(len(scene), device=scene.device).split(max(1, most_pairs // lanes.xy.shape[1]))
-    found = [search(scene[rows], Motion(*(values[rows] for values in motion))) for rows in blocks]
+    found = [_search(lanes, scene[rows], Motion(*(values[rows] for values in motion)), settings) for rows in blocks]
     return torch.cat([heading for heading, _ in found]), torch.cat([nearby for _, nearby in found])
+
+
+def _search(lanes: Lanes, scene: Tensor, motion: Motion, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
+    around = LanesAround(lanes.xy, lanes.valid, scene, motion.now)
+    heading = motion.facing
+    if not settings.use_heading:
+        course, has_lane = around.nearest_course()
+        heading = travel_heading(motion, course * has_lane, has_lane)
+    nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
+    return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
 
 
 def build_routes(
