@@ -76,6 +76,7 @@ NAMES = {
     "evaluation.report": {
         "Estimates": "evaluation.intervals:Estimates",
         "RESAMPLES": "evaluation.intervals:RESAMPLES",
+        "bootstrap": "evaluation.intervals:bootstrap",
     },
     "evaluation.worlds": {"world_metrics": "evaluation.metrics.multi_agent:world_metrics"},
     "loader.forecasts": {
