@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import scoring_rows
 from benchmarks.scenes import Corpus
-from benchmarks.timing import Timer, show
+from benchmarks.timing import Timer, show, spread
 from data.dataset import SceneDataset
 from loader.batches import Batches
 from loader.data_workers import from_workers
@@ -34,8 +34,7 @@ def receiving(name: str, corpus: Corpus, timer: Timer) -> None:
     with from_workers(data, endless(), workers=1) as ours:
         _, *turns = [(_cpu_ms(theirs), _cpu_ms(ours)) for _ in range(1 + timer.repeats)]
     their_ms, our_ms = np.array(turns).T
-    ratio = our_ms / their_ms
-    figure = f"{np.median(ratio):.2f} [{ratio.min():.2f}, {ratio.max():.2f}] x the CPU time"
+    figure = f"{spread(our_ms / their_ms)} x the CPU time"
     show(f"{name} receiving a batch", figure, f"{np.median(our_ms):.2f} against {np.median(their_ms):.2f} ms")
 
 

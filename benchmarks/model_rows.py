@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.operators import count_operators
 from benchmarks.scenes import Corpus, crowded
-from benchmarks.timing import Timer, seconds, show
+from benchmarks.timing import Timer, seconds, show, spread
 from data.batch import Batch
 from data.collate import batch_of
 from data.scene import Scene
@@ -138,10 +138,7 @@ def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> No
                 waited[number // 10] += given - asked
                 worked[number // 10] += time.perf_counter() - given
         share = 100 * (waited / worked)[1:]
-        show(
-            f"{name} lanecast wait for data",
-            f"{np.median(share):.2f} [{share.min():.2f}, {share.max():.2f}] % of the step",
-        )
+        show(f"{name} lanecast wait for data", f"{spread(share)} % of the step")
 
 
 def sizes(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:

@@ -20,7 +20,7 @@ from torch.multiprocessing.spawn import start_processes
 from benchmarks.data_rows import parse
 from benchmarks.model_rows import Contestant, some_scenes
 from benchmarks.scenes import Corpus
-from benchmarks.timing import Timer, show
+from benchmarks.timing import Timer, show, spread
 from data.store import Store
 from evaluation.forecast import Forecast
 from evaluation.from_files import MAIN
@@ -69,8 +69,7 @@ def _show_row(label: str, corpus: Corpus, job: _Job, agents: str, world: World) 
         parsing_s = (time.process_time() - started) / len(corpus.raw.items)
         turns.append((parsing_s, _score_and_write(job, agents, world)))
     parsing_ms, own_ms = 1e3 * np.array(turns).T
-    ratio = own_ms / parsing_ms
-    figure = f"{np.median(ratio):.3f} [{ratio.min():.3f}, {ratio.max():.3f}] x parsing"
+    figure = f"{spread(own_ms / parsing_ms, digits=3)} x parsing"
     show(label, figure, f"{np.median(own_ms):.2f} ms a scene")
 
 

@@ -33,6 +33,11 @@ def name_hardware(device: torch.device) -> str:
     return f"one thread of {names[0] if names else platform.machine()}"
 
 
+def spread(values: np.ndarray, digits: int = 2) -> str:
+    """The median [lowest, highest] of the repeats."""
+    return f"{np.median(values):.{digits}f} [{values.min():.{digits}f}, {values.max():.{digits}f}]"
+
+
 def show(name: str, figure: str, detail: str = "") -> None:
     print(f"{name:<54}{figure:<36}{detail}", flush=True)
 
@@ -56,7 +61,5 @@ class Timer:
         theirs, *times = np.array([[seconds(work) for work in works] for _ in range(self.repeats)]).T * 1e3 / scenes
         for label, own in zip(ours, times, strict=True):
             ratio = own / theirs if cost else theirs / own
-            figure = (
-                f"{np.median(ratio):.2f} [{ratio.min():.2f}, {ratio.max():.2f}] x {'the time' if cost else 'faster'}"
-            )
+            figure = f"{spread(ratio)} x {'the time' if cost else 'faster'}"
             show(f"{name} {label}", figure, f"{np.median(own):.2f} against {np.median(theirs):.2f} ms a scene")
