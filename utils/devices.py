@@ -44,9 +44,13 @@ def _build() -> str:
     return f"PyTorch {torch.__version__} is built for {made_for}; the README says how to choose a build."
 
 
+def counts_as_a_gpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or _acts_as_a_gpu
+
+
 def prefers_few_calls(tensor: torch.Tensor) -> bool:
     """A GPU spends its time waiting for operator calls. A CPU, or a compiled graph, spends it on the arithmetic."""
-    return (tensor.is_cuda or _acts_as_a_gpu) and not torch.compiler.is_compiling()
+    return counts_as_a_gpu(tensor) and not torch.compiler.is_compiling()
 
 
 @contextmanager

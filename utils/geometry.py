@@ -13,7 +13,7 @@ from utils.moved import moved_names
 __getattr__ = moved_names(__name__)
 _GOLDEN_ANGLE = math.pi * (3 - 5**0.5)
 _LEAST_LENGTH = 1e-12
-_LEAST_DIRECTION = 1e-6  # a shorter vector is not stretched to a length of 1
+LEAST_DIRECTION = 1e-6  # a shorter vector is not stretched to a length of 1
 
 
 def stack_last(parts: Sequence[Tensor]) -> Tensor:
@@ -39,7 +39,7 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 def unit(vector: Tensor) -> Tensor:
     """[..., 2]; a vector of no length stays zero."""
-    return vector / length(vector, _LEAST_DIRECTION)[..., None]
+    return vector / length(vector, LEAST_DIRECTION)[..., None]
 
 
 def direction(angle: Tensor) -> Tensor:

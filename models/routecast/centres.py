@@ -14,12 +14,12 @@ from models.routecast.cloud import Cloud
 from models.routecast.quick_maths import LOG2_E, soft_weight
 
 GREEDY_STRIDE = 3  # the starts are judged on every third point
-_ITERATIONS = 9
-_OVERSHOOT = 1.8  # each step is so much longer than the way to the median,
-_MOMENTUM = 0.2  # and repeats this share of the step before. Both save iterations
-_BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
-_MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
-_LEAST_SQUARE = 1e-12  # of a distance
+ITERATIONS = 9
+OVERSHOOT = 1.8  # each step is so much longer than the way to the median,
+MOMENTUM = 0.2  # and repeats this share of the step before. Both save iterations
+BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
+MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets
+LEAST_SQUARE = 1e-12  # of a distance
 
 
 class Ownership(NamedTuple):
@@ -46,11 +46,11 @@ def place_centres(cloud: Cloud, candidates: Tensor, modes: int) -> Tensor:
 def shares_of(centres: Tensor, cloud: Cloud) -> Shares:
     """These are reported, so the distances come from differences, which lose less to rounding than `_distances`."""
     x, y = centres[..., :1] - cloud.xy[:, :1], centres[..., 1:] - cloud.xy[:, 1:]
-    distance = (x * x).addcmul_(y, y).clamp_min_(_LEAST_SQUARE).sqrt_()  # [targets, modes, points]
+    distance = (x * x).addcmul_(y, y).clamp_min_(LEAST_SQUARE).sqrt_()  # [targets, modes, points]
     closeness, weight, expected = _ownership(distance, cloud.weight)
     owned = closeness * weight
     prob = owned.sum(2)
-    pull = owned / (distance + _MEDIAN_SOFTNESS * expected)
+    pull = owned / (distance + MEDIAN_SOFTNESS * expected)
     return Shares(pull, prob, (owned * distance).sum(2) / prob)
 
 
@@ -75,13 +75,13 @@ def _moved_to_medians(centres: Tensor, cloud: Cloud) -> Tensor:
     terms = _point_terms(cloud.xy)
     xy_and_one = F.pad(cloud.xy, (0, 0, 0, 1), value=1.0)  # so that one product also sums the weights
     step = torch.zeros_like(centres)
-    for _ in range(_ITERATIONS):
+    for _ in range(ITERATIONS):
         distance = _distances(centres, terms)
         closeness, weight, expected = _ownership(distance, cloud.weight)
-        strength = closeness.div_(distance.add_(expected, alpha=_MEDIAN_SOFTNESS))
+        strength = closeness.div_(distance.add_(expected, alpha=MEDIAN_SOFTNESS))
         weighted_xy, total = torch.bmm(xy_and_one * weight, strength.mT).mT.split_with_sizes([2, 1], 2)
         way = weighted_xy / total - centres
-        step = (_OVERSHOOT * way).add_(step, alpha=_MOMENTUM)
+        step = (OVERSHOOT * way).add_(step, alpha=MOMENTUM)
         centres = centres + step
     return centres
 
@@ -90,7 +90,7 @@ def _ownership(distance: Tensor, weight: Tensor) -> Ownership:
     """A point's weight goes to its nearest centre. distance: [targets, modes, points]; weight: [targets, 1, points]."""
     nearest = distance.amin(1, keepdim=True)
     expected = (weight * nearest).sum(2, keepdim=True)
-    border = (expected + nearest) * (_BORDER_SOFTNESS / LOG2_E)
+    border = (expected + nearest) * (BORDER_SOFTNESS / LOG2_E)
     closeness = soft_weight((nearest - distance).div_(border))
     return Ownership(closeness, weight / closeness.sum(1, keepdim=True), expected)
 
@@ -108,4 +108,4 @@ def _distances(centres: Tensor, point_terms: Tensor) -> Tensor:
     A squared distance is -2 c·p + |c|² + |p|², so one product gives them all.
     """
     centre_terms = torch.cat([centres, centres * centres, torch.ones_like(centres[..., :1])], 2)
-    return torch.bmm(centre_terms, point_terms).clamp_min_(_LEAST_SQUARE).sqrt_()
+    return torch.bmm(centre_terms, point_terms).clamp_min_(LEAST_SQUARE).sqrt_()

@@ -11,7 +11,7 @@ from models.rows import rows_of
 
 SEGMENTS = PIECE_POINTS - 1
 IMPOSSIBLE = 1e6  # a route that costs so much, or more, does not exist
-_SHORTEST_PIECE_M = 1e-3
+SHORTEST_PIECE_M = 1e-3
 
 
 class Chains(NamedTuple):
@@ -61,7 +61,7 @@ def points_along(graph: LaneGraph, chains: Chains, ahead_m: Tensor) -> Points:
     piece = chains.pieces.gather(2, link)
 
     # A piece's points are evenly spaced, so the share of its length leads straight to the segment.
-    piece_m = lengths_m.clamp_min(_SHORTEST_PIECE_M).gather(2, link)
+    piece_m = lengths_m.clamp_min(SHORTEST_PIECE_M).gather(2, link)
     place = SEGMENTS * (1 + (along_m - ends_m.gather(2, link)) / piece_m)
     segment = place.clamp(0, SEGMENTS - 1).long()
     point = segment.add(piece, alpha=PIECE_POINTS)

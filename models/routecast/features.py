@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from data.spec import steps_in
 from data.vocabulary import Flag
 from models.motion import IDENTITY_CHANNELS
+from models.routecast.loops.compiler import can_loop
+from models.routecast.loops.routes import project_in_loops
 from models.routecast.quick_maths import asinh
 from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, project
 from models.routecast.settings import RoutecastSettings
@@ -64,7 +66,8 @@ def route_channels(settings: RoutecastSettings) -> int:
 def on_routes(view: View, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
     """The target's position, its recent past and its neighbours, projected on every route in one go."""
     past = _at_recent_steps(view.past, settings)
-    return project(view.routes, torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1))
+    points = torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1)
+    return (project_in_loops if can_loop(points, view.routes.xy) else project)(view.routes, points)
 
 
 def build_features(view: View, settings: RoutecastSettings, projected: Sequence[Tensor] = ()) -> Features:

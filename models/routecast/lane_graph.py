@@ -10,8 +10,8 @@ from models.rows import rows_of
 from utils.geometry import length, unit
 
 NO_PIECE = 0  # the graph's first row is empty, and leads only to itself
-_MOST_SUCCESSORS = 4
-_MOST_PREDECESSORS = 3
+MOST_SUCCESSORS = 4
+MOST_PREDECESSORS = 3
 
 
 class Lanes(NamedTuple):
@@ -36,13 +36,17 @@ class LaneGraph(NamedTuple):
     predecessors: Tensor  # [rows, 3]
     signal: Tensor | None = None  # [rows]
 
+    @property
+    def geometry_and_links(self) -> list[Tensor]:
+        return [self.xy, self.length_m, self.course, self.end_course, self.successors, self.predecessors]
+
 
 def graph_row(scene: Tensor, piece: Tensor, is_real: Tensor, lanes: Lanes) -> Tensor:
     return (piece + (1 + scene * lanes.xy.shape[1])) * is_real  # or NO_PIECE, which is 0
 
 
 def build_graph(lanes: Lanes) -> LaneGraph:
-    xy = _as_rows(lanes.xy)
+    xy = as_rows(lanes.xy)
     scene = torch.arange(lanes.links.shape[0], device=xy.device)[:, None, None]
     links = graph_row(scene, lanes.links, lanes.links >= 0, lanes).flatten(0, 1)  # [links, 2]
     successors, predecessors = _link_tables(links, xy.shape[0])
@@ -50,17 +54,17 @@ def build_graph(lanes: Lanes) -> LaneGraph:
     course, end_course = unit(xy[:, -1:] - first_and_last_but_one).unbind(1)
     return LaneGraph(
         xy=xy,
-        flags=_as_rows(lanes.flags),
+        flags=as_rows(lanes.flags),
         length_m=length(xy[:, 1:] - xy[:, :-1]).sum(1),
         course=course,
         end_course=end_course,
         successors=successors,
-        predecessors=predecessors[:, :_MOST_PREDECESSORS],
-        signal=None if lanes.signal is None else _as_rows(lanes.signal),
+        predecessors=predecessors[:, :MOST_PREDECESSORS],
+        signal=None if lanes.signal is None else as_rows(lanes.signal),
     )
 
 
-def _as_rows(values: Tensor) -> Tensor:
+def as_rows(values: Tensor) -> Tensor:
     """[scenes, items, ...] -> [1 + scenes x items, ...], after a row of zeros."""
     return torch.cat([values.new_zeros(1, *values.shape[2:]), values.flatten(0, 1)])
 
@@ -74,7 +78,7 @@ def _link_tables(links: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     source, destination = torch.cat([before, after + rows]), torch.cat([after, before])
     no_links = destination.new_full((2 * rows,), NO_PIECE)
     columns = [no_links.scatter_reduce(0, source, destination, "amax")]
-    while len(columns) < _MOST_SUCCESSORS:
+    while len(columns) < MOST_SUCCESSORS:
         destination = destination.masked_fill(destination == rows_of(columns[-1], source), NO_PIECE)
         columns.append(no_links.scatter_reduce(0, source, destination, "amax"))
     table = torch.stack(columns, 1)

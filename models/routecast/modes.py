@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models.routecast.blocks import Block, in_blocks
 from models.routecast.candidates import candidates_of
-from models.routecast.centres import Shares, place_centres, shares_of
-from models.routecast.cloud import cloud_of, point_pattern
+from models.routecast.centres import GREEDY_STRIDE, Shares, place_centres, shares_of
+from models.routecast.cloud import Cloud, cloud_of, point_pattern
+from models.routecast.loops.compiler import can_loop
+from models.routecast.loops.modes import modes_in_loops
 from models.routecast.mixture import Mixture
-from models.rows import rows_of
 
 _LEAST_POINTS = 12  # for each component
 _POINTS_A_MODE = 16  # on each route
@@ -46,19 +46,12 @@ def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes
     mean_path = mixture.mean_path()[:, None]
     mixture = mixture._replace(mean=mixture.mean - mean_path)
 
-    def choose(block: Block) -> Makeup:
-        centres = place_centres(block.cloud, block.candidates, modes)
-        return _makeup(shares_of(centres, block.cloud), pattern, block.kept)
-
-    candidates = candidates_of(mixture, pattern, modes, components_a_route)
-    whole = Block(cloud_of(mixture, pattern), candidates, torch.arange(components, device=device))
-    if torch.compiler.is_compiling() or not len(candidates):
-        makeup = choose(whole)
-    else:
-        order, blocks = in_blocks(whole, mixture.is_real, _PAIRS_A_BLOCK)
-        places = order.argsort()
-        by_field = zip(*map(choose, blocks), strict=True)
-        makeup = Makeup._make(rows_of(torch.cat(parts), places) for parts in by_field)
+    cloud = cloud_of(mixture, pattern)
+    candidates = candidates_of(cloud, mixture, modes, components_a_route)
+    if can_loop(*mixture):
+        paths, prob, error = modes_in_loops(mixture, cloud, pattern, candidates, modes)
+        return Modes(mean_path + paths, prob, error)
+    makeup = _makeup_in_blocks(cloud, pattern, candidates, modes)
     return Modes(mean_path + _paths(makeup, mixture), makeup.prob, _error_along(makeup, mixture))
 
 
@@ -67,19 +60,31 @@ def components_as_modes(mixture: Mixture) -> Modes:
     components, device = mixture.log_weight.shape[1], mixture.mean.device
     pattern = point_pattern(components, _POINTS_A_MODE, device)
     shares = shares_of(mixture.mean[:, :, -1], cloud_of(mixture, pattern))
-    makeup = _makeup(shares, pattern, torch.arange(components, device=device))
+    makeup = _makeup(shares, pattern)
     return Modes(mixture.mean, makeup.prob, _error_along(makeup, mixture))
 
 
-def _makeup(shares: Shares, pattern: Tensor, kept: Tensor) -> Makeup:
-    """`shares` are of the cloud of the `kept` components. The others have no part in any mode."""
-    components, points, _ = pattern.shape
-    pull = shares.pull.unflatten(2, (-1, points))  # [targets, modes, kept, points]
-    along, left = rows_of(pattern, kept).movedim(2, 0).contiguous()  # each [kept, points]
-    sums = torch.stack([pull.sum(3), (pull * along).sum(3), (pull * left).sum(3)])  # [3, targets, modes, kept]
+def _makeup_in_blocks(cloud: Cloud, pattern: Tensor, candidates: Tensor, modes: int) -> Makeup:
+    """So many targets at a time as the memory allows."""
+
+    def makeup_of(xy: Tensor, weight: Tensor, candidates: Tensor) -> Makeup:
+        block = Cloud(xy, weight)
+        return _makeup(shares_of(place_centres(block, candidates, modes), block), pattern)
+
+    if torch.compiler.is_compiling():
+        return makeup_of(*cloud, candidates)
+    pairs_a_target = candidates.shape[1] * cloud.xy.shape[2] // GREEDY_STRIDE
+    size = max(1, _PAIRS_A_BLOCK // pairs_a_target)
+    blocks = map(makeup_of, cloud.xy.split(size), cloud.weight.split(size), candidates.split(size))
+    return Makeup._make(torch.cat(parts) for parts in zip(*blocks, strict=True))
+
+
+def _makeup(shares: Shares, pattern: Tensor) -> Makeup:
+    pull = shares.pull.unflatten(2, pattern.shape[:2])  # [targets, modes, components, points]
+    along, left = pattern.movedim(2, 0).contiguous()  # each [components, points]
+    sums = torch.stack([pull.sum(3), (pull * along).sum(3), (pull * left).sum(3)])  # [3, targets, modes, components]
     sums = sums / sums[0].sum(2, keepdim=True)
-    of_all = sums.new_zeros(*sums.shape[:3], components).scatter(3, kept.expand_as(sums), sums)
-    return Makeup(of_all[0], of_all[1], of_all[2], shares.prob, shares.error)
+    return Makeup(sums[0], sums[1], sums[2], shares.prob, shares.error)
 
 
 def _paths(makeup: Makeup, mixture: Mixture) -> Tensor:

@@ -11,6 +11,7 @@ from data.batch import Paths
 from models import portable
 from models.portable import padded as padded
 from models.routecast.lane_graph import Lanes
+from models.routecast.loops.compiler import without_loops
 from models.routecast.network import Routecast
 
 _OUTPUTS = {"forecast_xy": "agent_traj", "probability": "agent_prob", "error_m": "agent_error"}
@@ -61,8 +62,8 @@ class Portable(nn.Module):
 
         agents = torch.arange(xy.shape[0])
         targets = torch.stack([0 * agents, agents], 1)
-        inputs = self.net.inputs_from(
-            observed, kind[None], ego[None], lanes, targets, torch.zeros(1, dtype=torch.int64)
-        )
-        post = self.net.post_process(self.net(inputs))
+        focal = torch.zeros(1, dtype=torch.int64)
+        with without_loops():  # ONNX holds only tensor operations
+            inputs = self.net.inputs_from(observed, kind[None], ego[None], lanes, targets, focal)
+            post = self.net.post_process(self.net(inputs))
         return tuple(post[_OUTPUTS[name]] for name in self.outputs)

@@ -7,7 +7,8 @@ from torch import Tensor
 from utils.devices import prefers_few_calls
 
 LOG2_E = math.log2(math.e)
-_LEAST_BITS = -30 * LOG2_E
+LEAST_LOGIT = -30.0
+_LEAST_BITS = LEAST_LOGIT * LOG2_E
 
 
 def soft_weight(bits: Tensor) -> Tensor:

@@ -6,10 +6,14 @@ from torch.nn import functional as F
 
 from data.vocabulary import Flag
 from models.motion import Motion, travel_heading
-from models.routecast.chains import points_along
 from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
+from models.routecast.loops.compiler import can_loop
+from models.routecast.loops.lane_graph import graph_in_loops
+from models.routecast.loops.polylines import polylines_in_loops
+from models.routecast.loops.route_search import routes_in_loops
+from models.routecast.polylines import polylines_of, smoothed
 from models.routecast.route_search import Travellers, beam_width, find_routes
-from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, distances_along, smoothed
+from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, distances_along
 from models.routecast.settings import RoutecastSettings
 from models.routecast.signals import first_signals
 from models.rows import rows_of
@@ -61,19 +65,20 @@ def build_routes(
         no_flags = free_xy.new_zeros(1, len(Flag), dtype=torch.bool)
         return Routes(*smoothed(free_xy), spacing, *_lanes_of(pieces, no_flags), is_real=pieces[:, :, 0] == NO_PIECE)
 
-    graph = build_graph(lanes)
-    chains = find_routes(graph, nearby, targets, settings.n_routes, settings.n_hops)
-    is_real = chains.is_real
-    points = points_along(graph, chains, ahead_m)
-    local = ((points.xy.flatten(1, 2) - targets.now[:, None]) @ to_view).view_as(points.xy)
-    xy = torch.cat([free_xy, torch.where(is_real[..., None, None], local, free_xy)], 1)
-    pieces = F.pad(points.pieces_within_chain() * is_real[..., None], (0, 0, 1, 0), value=NO_PIECE)
+    # Each of these steps has two forms, with the same results.
+    is_looped = can_loop(lanes.xy, *targets, to_view)
+    graph = (graph_in_loops if is_looped else build_graph)(lanes)
+    search = routes_in_loops if is_looped else find_routes
+    chains = search(graph, nearby, targets, settings.n_routes, settings.n_hops)
+    draw = polylines_in_loops if is_looped else polylines_of
+    xy, course, pieces = draw(graph, chains, ahead_m, free_xy, targets.now, to_view)
+
     signal = to_signal = None
     if settings.use_signals:
         state, distance_m = first_signals(graph, chains)
         signal, to_signal = F.pad(state, (1, 0)), F.pad(distance_m, (1, 0)) / settings.unit_m
-    is_real = F.pad(is_real, (1, 0), value=True)
-    return Routes(*smoothed(xy), spacing, *_lanes_of(pieces, graph.flags), is_real, signal, to_signal)
+    is_real = F.pad(chains.is_real, (1, 0), value=True)
+    return Routes(xy, course, spacing, *_lanes_of(pieces, graph.flags), is_real, signal, to_signal)
 
 
 def _lanes_of(pieces: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,18 +10,18 @@ from models.routecast.lane_graph import NO_PIECE, LaneGraph
 from models.rows import rows_of
 from utils.geometry import along_and_left, at_step, dot, length, unit
 
-_FARTHEST_START_M = 5.5  # which takes in the lanes on either side
-_LEAST_ALIGNMENT = 0.3  # the cosine of about 70 degrees
-_OVERLAP_M = 1.0  # a piece that begins so little ahead is still beside the target, as it may be outside a bend
-_HOPS_BACK = 2
-_SPARE_ROUTES = 3  # the beam is so much wider than what is kept, since near copies are dropped
-_SAME_ROUTE_M = 1.0
+FARTHEST_START_M = 5.5  # which takes in the lanes on either side
+LEAST_ALIGNMENT = 0.3  # the cosine of about 70 degrees
+OVERLAP_M = 1.0  # a piece that begins so little ahead is still beside the target, as it may be outside a bend
+HOPS_BACK = 2
+SPARE_ROUTES = 3  # the beam is so much wider than what is kept, since near copies are dropped
+SAME_ROUTE_M = 1.0
 
 # A route's cost, in metres: its distance from the target, and these.
-_ASKEW_COST = 4.0  # times one minus the cosine of its angle to the heading
-_BRANCH_COST = 0.3  # for each fork at which it does not take the straightest way
-_BRANCH_TIE_COST = _BRANCH_COST / 50
-_TIE_COST = 1e-3  # more than rounding, so that routes that are equally good come in the same order after any motion
+ASKEW_COST = 4.0  # times one minus the cosine of its angle to the heading
+BRANCH_COST = 0.3  # for each fork at which it does not take the straightest way
+BRANCH_TIE_COST = BRANCH_COST / 50
+TIE_COST = 1e-3  # more than rounding, so that routes that are equally good come in the same order after any motion
 
 
 class Travellers(NamedTuple):
@@ -34,14 +34,14 @@ class Travellers(NamedTuple):
 
 
 def beam_width(routes: int) -> int:
-    return routes + _SPARE_ROUTES
+    return routes + SPARE_ROUTES
 
 
 @torch.no_grad()
 def find_routes(graph: LaneGraph, nearby: Tensor, targets: Travellers, routes: int, hops: int) -> Chains:
     """nearby: [targets, at least `beam_width(routes)`], the pieces that a route may start on."""
     chains = _start(graph, nearby, targets).cheapest(beam_width(routes))
-    for _ in range(_HOPS_BACK):
+    for _ in range(HOPS_BACK):
         chains = _hop_back(graph, chains, targets)
     detours = _detours(graph)
     for branch_cost in _branch_costs(hops, detours):
@@ -62,10 +62,10 @@ def _start(graph: LaneGraph, nearby: Tensor, targets: Travellers) -> Chains:
 
     distance_m = aside_m.abs()
     alignment = dot(course, targets.heading[:, None])  # 0 for NO_PIECE, which has no course
-    is_beside = (start_m > -_OVERLAP_M) & (start_m < piece_m) & (distance_m < _FARTHEST_START_M)
-    possible = is_beside & (alignment > _LEAST_ALIGNMENT)
+    is_beside = (start_m > -OVERLAP_M) & (start_m < piece_m) & (distance_m < FARTHEST_START_M)
+    possible = is_beside & (alignment > LEAST_ALIGNMENT)
     rank = torch.arange(nearby.shape[1], device=nearby.device)
-    cost = distance_m.add(1 - alignment, alpha=_ASKEW_COST).add(rank, alpha=_TIE_COST)
+    cost = distance_m.add(1 - alignment, alpha=ASKEW_COST).add(rank, alpha=TIE_COST)
     return Chains(nearby[..., None], start_m, cost.masked_fill(~possible, IMPOSSIBLE))
 
 
@@ -82,7 +82,7 @@ def _detours(graph: LaneGraph) -> Tensor:
     """[rows, options]: 0 for each piece's straightest way on, 1 for its branches, and more where there is no way."""
     is_missing = graph.successors == NO_PIECE
     alignment = dot(rows_of(graph.end_course, graph.successors), graph.end_course[:, None])
-    detours = torch.ones_like(alignment).masked_fill(is_missing, IMPOSSIBLE / _BRANCH_COST)
+    detours = torch.ones_like(alignment).masked_fill(is_missing, IMPOSSIBLE / BRANCH_COST)
     return detours.scatter(1, _best_option(alignment, is_missing), 0.0)
 
 
@@ -90,7 +90,7 @@ def _branch_costs(hops: int, detours: Tensor) -> tuple[Tensor, ...]:
     """For each hop, [options]. No two forks or ways cost the same."""
     way = torch.arange(1, detours.shape[1] + 1, device=detours.device)
     fork = torch.arange(2, hops + 2, device=detours.device).sqrt()
-    return (_BRANCH_COST + _BRANCH_TIE_COST * fork[:, None] * way).unbind(0)
+    return (BRANCH_COST + BRANCH_TIE_COST * fork[:, None] * way).unbind(0)
 
 
 def _hop_forward(graph: LaneGraph, detours: Tensor, chains: Chains, reach_m: Tensor, branch_cost: Tensor) -> Chains:
@@ -110,7 +110,7 @@ def _hop_forward(graph: LaneGraph, detours: Tensor, chains: Chains, reach_m: Ten
 def _best_option(alignment: Tensor, is_missing: Tensor) -> Tensor:
     """[..., options] -> [..., 1]. Where there is no option, the first, which is NO_PIECE."""
     number = torch.arange(alignment.shape[-1], device=alignment.device)
-    score = alignment.masked_fill(is_missing, -2.0).sub(number, alpha=_TIE_COST)
+    score = alignment.masked_fill(is_missing, -2.0).sub(number, alpha=TIE_COST)
     return score.argmax(-1, keepdim=True)
 
 
@@ -120,5 +120,5 @@ def _without_near_copies(graph: LaneGraph, chains: Chains, reach_m: Tensor) -> C
     probes = points_along(graph, chains, reach_m[:, None] * shares).xy  # [targets, routes, 3, 2]
     apart_m = length(probes[:, :, None] - probes[:, None]).amax(3)  # [targets, routes, routes]
     is_cheaper = chains.cost[:, None] < chains.cost[:, :, None]
-    is_copy = ((apart_m < _SAME_ROUTE_M) & is_cheaper).any(2)
+    is_copy = ((apart_m < SAME_ROUTE_M) & is_cheaper).any(2)
     return chains._replace(cost=chains.cost.masked_fill(is_copy, IMPOSSIBLE))

@@ -38,14 +38,6 @@ def distances_along(spacing: Tensor) -> Tensor:
     return spacing[:, None] * torch.arange(-POINTS_BEHIND, POINTS_AHEAD + 1, device=spacing.device)
 
 
-def smoothed(xy: Tensor) -> tuple[Tensor, Tensor]:
-    """A polyline with its corners rounded, and its direction at each point. All are [..., points, 2]."""
-    inner = (xy[..., :-2, :].add(xy[..., 1:-1, :], alpha=2) + xy[..., 2:, :]) / 4
-    xy = torch.cat([xy[..., :1, :], inner, xy[..., -1:, :]], -2)
-    course = unit(xy[..., 2:, :] - xy[..., :-2, :])
-    return xy, torch.cat([course[..., :1, :], course, course[..., -1:, :]], -2)
-
-
 def project(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
     """Points, [targets, n, 2], in each route's coordinates, and its direction there: both [targets, routes, n, 2].
 
