@@ -9,10 +9,10 @@ from torch.nn import functional as F
 from utils.geometry import length, unit
 
 _ABSENT = 1e9
-_TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
-_TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index would be worth metres in a huge one
-_WRONG_WAY_M = 5.0
-_SHORTEST_HALF_M = 0.01  # a shorter piece has no direction
+TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
+TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index would be worth metres in a huge one
+WRONG_WAY_M = 5.0
+SHORTEST_HALF_M = 0.01  # a shorter piece has no direction
 _OFF_CENTRE = 0.3  # metres of cost for a metre from the middle of the corridor
 
 
@@ -27,8 +27,8 @@ class Choice(NamedTuple):
 
 
 def cheapest(cost: Tensor, present: Tensor, count: int) -> Choice:
-    order = torch.arange(cost.shape[1], device=cost.device) % _TIE_CYCLE
-    cost = F.pad(torch.where(present, cost.detach() + _TIE_M * order, _ABSENT), (0, count), value=_ABSENT)
+    order = torch.arange(cost.shape[1], device=cost.device) % TIE_CYCLE
+    cost = F.pad(torch.where(present, cost.detach() + TIE_M * order, _ABSENT), (0, count), value=_ABSENT)
     found, index = cost.topk(count, largest=False)
     real = found < _ABSENT
     return Choice(index * real, real)
@@ -50,7 +50,7 @@ class LanesAround:
         table = torch.cat([lane_xy[:, :, 5], unit(chord), length(chord)[..., None] / 2], -1).permute(2, 0, 1)
         x, y, self.cos, self.sin, self.half = table.contiguous().index_select(1, scene).unbind(0)
         self.x, self.y, self.present = x - anchor[:, :1], y - anchor[:, 1:], lane_valid[scene]
-        self._has_course = self.present & (self.half > _SHORTEST_HALF_M)
+        self._has_course = self.present & (self.half > SHORTEST_HALF_M)
 
         along = torch.addcmul(self.x * self.cos, self.y, self.sin)
         across = torch.addcmul(self.x * self.sin, self.y, self.cos, value=-1)
@@ -69,4 +69,4 @@ class LanesAround:
         return cheapest(corridor_cost(self.x, self.y, heading, reach) + self._wrong_way_m(heading), self.present, count)
 
     def _wrong_way_m(self, heading: Tensor) -> Tensor:
-        return _WRONG_WAY_M * (1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:])
+        return WRONG_WAY_M * (1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:])

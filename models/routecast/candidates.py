@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from models.routecast.cloud import LEAST_LOG_WEIGHT, Cloud
+from models.routecast.cloud import LEAST_LOG_WEIGHT
 from models.routecast.mixture import Mixture
+from models.rows import rows_of
 
 _OFFERED_A_MODE = 3  # on each route,
 _INNER_SHARE = 0.75  # from this inner share of each component's points
@@ -16,16 +17,16 @@ _TIE = 1e-4  # more than rounding, so that equal claims always come in the same 
 
 
 @torch.no_grad()
-def candidates_of(cloud: Cloud, mixture: Mixture, modes: int, components_a_route: int) -> Tensor:
-    """[targets, candidates, 2]. Every component offers as many, and the heavier ones have more of theirs kept."""
-    components, device = mixture.log_weight.shape[1], cloud.xy.device
-    by_component = cloud.xy.unflatten(2, (components, -1))  # [targets, 2, components, points]
+def candidates_of(mixture: Mixture, points_each: int, modes: int, components_a_route: int) -> Tensor:
+    """By number: [targets, candidates]. Every component offers as many, and the heavier have more of theirs kept."""
+    components, device = mixture.log_weight.shape[1], mixture.log_weight.device
     count = math.ceil(_OFFERED_A_MODE * modes / components_a_route)
-    stride = max(1, int(_INNER_SHARE * by_component.shape[3] / count))
-    offered = by_component[..., : stride * count : stride].flatten(2)  # [targets, 2, components x count]
+    stride = max(1, int(_INNER_SHARE * points_each / count))
+    numbers = torch.arange(components * points_each, device=device).view(components, points_each)
+    offered = numbers[:, : stride * count : stride].flatten()  # [components x count]
 
     nth = torch.arange(1, count + 1, device=device)
     claim = mixture.log_weight.clamp_min(LEAST_LOG_WEIGHT)[..., None] - _CLAIM_POWER * nth.log()
     claim = claim.flatten(1) - _TIE * torch.arange(components * count, device=device)
-    kept = claim.topk(min(_KEPT_A_MODE * modes, components * count)).indices  # [targets, candidates]
-    return offered.gather(2, kept[:, None].expand(-1, 2, -1)).mT
+    kept = claim.topk(min(_KEPT_A_MODE * modes, components * count)).indices
+    return rows_of(offered, kept)

@@ -10,7 +10,7 @@ from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
 from utils.geometry import direction
 
 LEAST_LOG_WEIGHT = -30.0  # less would make slow denormals
-_LEAST_WEIGHT = 1e-12  # of a point, so that every centre owns something
+LEAST_WEIGHT = 1e-12  # of a point, so that every centre owns something
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -31,7 +31,7 @@ def cloud_of(mixture: Mixture, pattern: Tensor) -> Cloud:
 
     end = torch.stack(mixture.mean[:, :, -1:].unbind(-1), 1)
     ends = (step_along * along).addcmul_(step_left, left).add_(end)  # [targets, 2, components, points]
-    weight = mixture.log_weight.clamp_min(LEAST_LOG_WEIGHT).exp() / pattern.shape[1] + _LEAST_WEIGHT
+    weight = mixture.log_weight.clamp_min(LEAST_LOG_WEIGHT).exp() / pattern.shape[1] + LEAST_WEIGHT
     return Cloud(ends.flatten(2), weight[..., None].expand(-1, -1, pattern.shape[1]).flatten(1)[:, None])
 
 

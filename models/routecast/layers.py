@@ -6,6 +6,8 @@ from torch.nn import functional as F
 
 from models.layers import mlp
 from models.routecast.features import NEIGHBOUR_CHANNELS, Features, own_channels, route_channels
+from models.routecast.loops.compiler import can_loop
+from models.routecast.loops.routes import lay_on_in_loops
 from models.routecast.mixture import Mixture
 from models.routecast.route_masks import RouteMasks
 from models.routecast.routes import Routes, lay_on
@@ -127,7 +129,7 @@ class MixtureHead(nn.Module):
         curves, logit, tilt, correlation, log_scale = output.split(self.sizes, 3)
 
         along, across = self._mean_paths(curves, features, lost_s).flatten(3)
-        mean, course = lay_on(routes, along, across)
+        mean, course = (lay_on_in_loops if can_loop(along, routes.xy) else lay_on)(routes, along, across)
         course = _tilted(course, slope=(tilt * self.time_share).flatten(2))
 
         shape = (tokens.shape[0], -1, len(settings.waypoint_steps), 2)

@@ -26,11 +26,6 @@ class Mixture(NamedTuple):
     scale: Tensor  # [targets, components, waypoints, 2]
     correlation: Tensor  # [targets, components, 2]
 
-    @property
-    def is_real(self) -> Tensor:
-        """[targets, components]. One whose weight is NaN counts, so that the fault is passed on."""
-        return ~(self.log_weight < ABSENT_LOGIT / 2)
-
     def mean_path(self) -> Tensor:
         """[targets, waypoints, 2]."""
         weight = self.log_weight.exp()[:, None]

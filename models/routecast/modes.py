@@ -38,20 +38,17 @@ class Makeup(NamedTuple):
 
 
 def choose_modes(mixture: Mixture, modes: int, components_a_route: int) -> Modes:
-    components, device = mixture.log_weight.shape[1], mixture.mean.device
-    points = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
-    pattern = point_pattern(components, points, device)
+    points_each = max(_LEAST_POINTS, math.ceil(_POINTS_A_MODE * modes / components_a_route))
+    candidates = candidates_of(mixture, points_each, modes, components_a_route)
+    if can_loop(*mixture):
+        return Modes(*modes_in_loops(mixture, candidates, points_each, modes))
 
     # Measured from the mean path, the long sums below lose less to rounding.
     mean_path = mixture.mean_path()[:, None]
     mixture = mixture._replace(mean=mixture.mean - mean_path)
 
-    cloud = cloud_of(mixture, pattern)
-    candidates = candidates_of(cloud, mixture, modes, components_a_route)
-    if can_loop(*mixture):
-        paths, prob, error = modes_in_loops(mixture, cloud, pattern, candidates, modes)
-        return Modes(mean_path + paths, prob, error)
-    makeup = _makeup_in_blocks(cloud, pattern, candidates, modes)
+    pattern = point_pattern(mixture.log_weight.shape[1], points_each, mixture.mean.device)
+    makeup = _makeup_in_blocks(cloud_of(mixture, pattern), pattern, candidates, modes)
     return Modes(mean_path + _paths(makeup, mixture), makeup.prob, _error_along(makeup, mixture))
 
 
@@ -69,7 +66,8 @@ def _makeup_in_blocks(cloud: Cloud, pattern: Tensor, candidates: Tensor, modes: 
 
     def makeup_of(xy: Tensor, weight: Tensor, candidates: Tensor) -> Makeup:
         block = Cloud(xy, weight)
-        return _makeup(shares_of(place_centres(block, candidates, modes), block), pattern)
+        offered = xy.gather(2, candidates[:, None].expand(-1, 2, -1)).mT  # [targets, candidates, 2]
+        return _makeup(shares_of(place_centres(block, offered, modes), block), pattern)
 
     if torch.compiler.is_compiling():
         return makeup_of(*cloud, candidates)

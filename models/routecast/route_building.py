@@ -9,6 +9,7 @@ from models.motion import Motion, travel_heading
 from models.routecast.lane_graph import NO_PIECE, Lanes, build_graph, graph_row
 from models.routecast.loops.compiler import can_loop
 from models.routecast.loops.lane_graph import graph_in_loops
+from models.routecast.loops.nearby import nearby_in_loops, nearest_course_in_loops
 from models.routecast.loops.polylines import polylines_in_loops
 from models.routecast.loops.route_search import routes_in_loops
 from models.routecast.polylines import polylines_of, smoothed
@@ -21,8 +22,7 @@ from models.select import LanesAround
 
 _ROUTE_MARGIN = 1.25  # a route is so much longer than the reach
 _SPARE_STARTS = 4  # nearby pieces that are tried, beyond the width of the beam
-_GPU_PAIRS_A_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
-_CPU_PAIRS_A_BLOCK = 2**21  # larger tensors would each be given fresh pages by the system, which is slow
+_PAIRS_A_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
 
 
 def headings_and_nearby_pieces(
@@ -34,10 +34,11 @@ def headings_and_nearby_pieces(
         heading = motion.facing if settings.use_heading else travel_heading(motion, no_lane, no_lane[:, :1] > 0)
         return heading, scene[:, None][:, :0]
 
-    most_pairs = _CPU_PAIRS_A_BLOCK if scene.device.type == "cpu" else _GPU_PAIRS_A_BLOCK
-    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= most_pairs:
+    if can_loop(lanes.xy):
+        return _search_in_loops(lanes, scene, motion, settings)
+    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= _PAIRS_A_BLOCK:
         return _search(lanes, scene, motion, settings)
-    blocks = torch.arange(len(scene), device=scene.device).split(max(1, most_pairs // lanes.xy.shape[1]))
+    blocks = torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_A_BLOCK // lanes.xy.shape[1]))
     found = [_search(lanes, scene[rows], Motion(*(values[rows] for values in motion)), settings) for rows in blocks]
     return torch.cat([heading for heading, _ in found]), torch.cat([nearby for _, nearby in found])
 
@@ -50,6 +51,13 @@ def _search(lanes: Lanes, scene: Tensor, motion: Motion, settings: RoutecastSett
         heading = travel_heading(motion, course * has_lane, has_lane)
     nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
     return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
+
+
+def _search_in_loops(lanes: Lanes, scene: Tensor, motion: Motion, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
+    heading = motion.facing
+    if not settings.use_heading:
+        heading = travel_heading(motion, *nearest_course_in_loops(lanes, scene, motion.now))
+    return heading, nearby_in_loops(lanes, scene, motion.now, heading, beam_width(settings.n_routes) + _SPARE_STARTS)
 
 
 def build_routes(

@@ -8,18 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from models.routecast.centres import BORDER_SOFTNESS, ITERATIONS, LEAST_SQUARE, MEDIAN_SOFTNESS, MOMENTUM, OVERSHOOT
+from models.routecast.loops.cloud import Cloud
 from models.routecast.loops.compiler import vectorised
 from models.routecast.loops.maths import soft_weight
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
-
-
-class Cloud(NamedTuple):
-    """Each [points]."""
-
-    x: np.ndarray
-    y: np.ndarray
-    weight: np.ndarray
 
 
 class Shares(NamedTuple):
@@ -95,10 +88,13 @@ def _share_out(centres: np.ndarray, cloud: Cloud, shares: Shares) -> None:
             owned[mode, point] = closeness
             all_closeness[point] += closeness
 
+    weight_a_closeness = np.empty(points, np.float32)
+    for point in range(points):
+        weight_a_closeness[point] = cloud.weight[point] / all_closeness[point]
     softening = np.float32(MEDIAN_SOFTNESS) * expected
     for mode in range(modes):
         for point in range(points):
-            owned[mode, point] *= cloud.weight[point] / all_closeness[point]
+            owned[mode, point] *= weight_a_closeness[point]
             pull[mode, point] = owned[mode, point] / (distance[mode, point] + softening)
 
 
@@ -113,7 +109,7 @@ def _measure(cloud: Cloud, centre: complex, distance: np.ndarray) -> None:
 @vectorised
 def _lower(nearest: np.ndarray, distance: np.ndarray) -> None:
     for point in range(len(nearest)):
-        nearest[point] = min(nearest[point], distance[point])
+        nearest[point] = np.minimum(nearest[point], distance[point])  # `min` would become a slow, masked store
 
 
 @vectorised

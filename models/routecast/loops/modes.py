@@ -1,14 +1,11 @@
 """Choosing the K paths of each target's mixture. The points of its absent routes are left out."""
 
-from typing import NamedTuple
-
 import numpy as np
-import torch
 from torch import Tensor
 
 from models.routecast.centres import GREEDY_STRIDE
-from models.routecast.cloud import Cloud as Clouds
-from models.routecast.loops.centres import Cloud, Shares, greedy_starts, shares_at_medians
+from models.routecast.loops.centres import Shares, greedy_starts, shares_at_medians
+from models.routecast.loops.cloud import Components, cloud_of, is_absent, pattern_of, real_points
 from models.routecast.loops.compiler import compiled, on_tensors, vectorised
 from models.routecast.loops.maths import as_points
 from models.routecast.mixture import Mixture
@@ -16,38 +13,27 @@ from models.routecast.mixture import Mixture
 _ZERO = np.float32(0)
 
 
-class Components(NamedTuple):
-    """One target's `Mixture`."""
-
-    is_real: np.ndarray  # [components]
-    mean: np.ndarray  # [components, waypoints] of points
-    course: np.ndarray  # [components, waypoints] of points
-    scale: np.ndarray  # [components, waypoints, along and across]
-    correlation: np.ndarray  # [components, along and across]
-
-
-def modes_in_loops(mixture: Mixture, cloud: Clouds, pattern: Tensor, candidates: Tensor, modes: int) -> list[Tensor]:
-    """The fields of `Modes`. candidates: [targets, candidates, 2]."""
+def modes_in_loops(mixture: Mixture, candidates: Tensor, points_each: int, modes: int) -> list[Tensor]:
+    """The fields of `Modes`. candidates: [targets, candidates], the numbers of points in the cloud."""
     targets, _, waypoints, _ = mixture.mean.shape
-    paths = torch.zeros(targets, modes, waypoints, 2)
-    prob, error = torch.zeros(targets, modes), torch.zeros(targets, modes, waypoints)
-    components = [mixture.is_real, mixture.mean, mixture.course, mixture.scale, mixture.correlation]
-    fill_modes([*components, *cloud, pattern.mT, candidates], [paths, prob, error])
+    paths = mixture.mean.new_zeros(targets, modes, waypoints, 2)
+    prob = paths.new_zeros(targets, modes)
+    error = paths.new_zeros(targets, modes, waypoints)
+    fill_modes([*mixture, candidates, candidates.new_full((), points_each)], [paths, prob, error])
     return [paths, prob, error]
 
 
 @on_tensors
 def fill_modes(*arrays: np.ndarray) -> None:
-    is_real, mean, course, scale, correlation, xy, weight, pattern, candidates, paths, prob, error = arrays
-    everyone = Components(is_real, as_points(mean), as_points(course), scale, correlation)
-    _choose_for_all(everyone, xy, weight, pattern, as_points(candidates), as_points(paths), prob, error)
+    log_weight, mean, course, scale, correlation, candidates, points_each, paths, prob, error = arrays
+    everyone = Components(log_weight, as_points(mean), as_points(course), scale, correlation)
+    pattern = pattern_of(log_weight.shape[1], int(points_each))
+    _choose_for_all(everyone, pattern, candidates, as_points(paths), prob, error)
 
 
 @compiled
 def _choose_for_all(
     everyone: Components,
-    xy: np.ndarray,
-    weight: np.ndarray,
     pattern: np.ndarray,
     candidates: np.ndarray,
     paths: np.ndarray,
@@ -55,32 +41,19 @@ def _choose_for_all(
     error: np.ndarray,
 ) -> None:
     """Fills the last three. All but the pattern have the targets as their first axis."""
-    is_real, mean, course, scale, correlation = everyone
+    log_weight, mean, course, scale, correlation = everyone
     targets, modes = prob.shape
+    offered = np.empty(candidates.shape[1], np.complex64)
     for target in range(targets):
-        mixture = Components(is_real[target], mean[target], course[target], scale[target], correlation[target])
-        whole = Cloud(xy[target, 0], xy[target, 1], weight[target, 0])
-        cloud = _real_points(whole, mixture.is_real, 0, 1)
-        thin_cloud = _real_points(whole, mixture.is_real, 1, GREEDY_STRIDE)
-        shares = shares_at_medians(greedy_starts(candidates[target], thin_cloud, modes), cloud)
+        mixture = Components(log_weight[target], mean[target], course[target], scale[target], correlation[target])
+        whole = cloud_of(mixture, pattern)
+        for number, point in enumerate(candidates[target]):
+            offered[number] = complex(whole.x[point], whole.y[point])
+        starts = greedy_starts(offered, real_points(whole, mixture, 1, GREEDY_STRIDE), modes)
+        shares = shares_at_medians(starts, real_points(whole, mixture, 0, 1))
         for mode in range(modes):
             prob[target, mode], end_error = _chance_and_error(shares, mode)
             _fill_path(mixture, pattern, shares.pull[mode], end_error, paths[target, mode], error[target, mode])
-
-
-@vectorised
-def _real_points(cloud: Cloud, is_real: np.ndarray, first: int, stride: int) -> Cloud:
-    """Of the points `first::stride`, those of the real components."""
-    x, y, weight = np.empty_like(cloud.x), np.empty_like(cloud.y), np.empty_like(cloud.weight)
-    points_each = len(cloud.x) // len(is_real)
-    point, count = first, 0
-    for component in range(len(is_real)):
-        while point < (component + 1) * points_each:
-            if is_real[component]:
-                x[count], y[count], weight[count] = cloud.x[point], cloud.y[point], cloud.weight[point]
-                count += 1
-            point += stride
-    return Cloud(x[:count], y[:count], weight[:count])
 
 
 @vectorised
@@ -108,8 +81,8 @@ def _fill_path(
     """
     points_each = pattern.shape[2]
     all_pull, first = _ZERO, 0
-    for component in range(len(mixture.is_real)):
-        if not mixture.is_real[component]:
+    for component in range(len(pattern)):
+        if is_absent(mixture, component):
             continue
         share, along, left = _weighted_sums(pull[first : first + points_each], pattern[component])
         all_pull += share

@@ -1,10 +1,10 @@
-"""Points of the plane in a route's own coordinates."""
+"""The change between the plane and a route's own coordinates."""
 
 import numpy as np
 from torch import Tensor
 
 from models.routecast.loops.compiler import compiled, on_tensors, vectorised
-from models.routecast.loops.maths import along_and_left, as_points, soft_weight, unit
+from models.routecast.loops.maths import along_and_left, as_points, between, soft_weight, unit
 from models.routecast.routes import POINTS, POINTS_BEHIND, Routes
 
 _ZERO = np.float32(0)
@@ -71,3 +71,35 @@ def _project(
         course[number] = unit(complex(cos / total, sin / total))
         ahead, left = along_and_left(xy[number] - complex(x / total, y / total), course[number])
         place[number] = complex(spacing * steps / total + ahead, left)
+
+
+def lay_on_in_loops(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
+    """The reverse. Coordinates, [targets, routes, n], to points and courses, [targets, routes, n, 2]."""
+    xy, course = along.new_empty(*along.shape, 2), along.new_empty(*along.shape, 2)
+    fill_points([routes.xy, routes.course, routes.spacing, along, left], [xy, course])
+    return xy, course
+
+
+@on_tensors
+def fill_points(*arrays: np.ndarray) -> None:
+    lines, line_courses, spacing, along, left, xy, course = arrays
+    _lay_all((as_points(lines), as_points(line_courses), spacing), along, left, as_points(xy), as_points(course))
+
+
+@compiled
+def _lay_all(
+    routes: tuple[np.ndarray, ...], along: np.ndarray, left: np.ndarray, xy: np.ndarray, course: np.ndarray
+) -> None:
+    """Fills the last two."""
+    lines, line_courses, spacing = routes
+    for target in range(xy.shape[0]):
+        for route in range(xy.shape[1]):
+            line, line_course = lines[target, route], line_courses[target, route]
+            for number in range(xy.shape[2]):
+                place = along[target, route, number] / spacing[target] + POINTS_BEHIND
+                segment = int(min(place, POINTS - 2)) if place > 0 else 0
+                share = place - segment  # outside 0 to 1 beyond the route's ends
+                foot = between(line[segment], line[segment + 1], share)
+                direction = unit(between(line_course[segment], line_course[segment + 1], min(max(share, 0), 1)))
+                course[target, route, number] = direction
+                xy[target, route, number] = foot + direction * complex(0, left[target, route, number])
