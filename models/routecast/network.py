@@ -127,7 +127,8 @@ class Routecast(Forecaster):
 
     def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
         """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading stays put."""
-        return self.spline @ (waypoints * out["has_heading"][:, None, None, None])
+        waypoints = waypoints * out["has_heading"][:, None, None, None]
+        return (waypoints.mT.contiguous() @ self.spline.T).mT  # one large product, not a small one for each path
 
     def log_likelihood(self, out: Outputs, xy: Tensor, valid: Tensor) -> Tensor:
         """Of one path a target, [targets, steps, 2] in the scene's frame, at its valid waypoints: [targets]."""

@@ -6,7 +6,6 @@ from models.routecast.chains import SEGMENTS, SHORTEST_PIECE_M
 from models.routecast.lane_graph import NO_PIECE
 from models.routecast.loops.compiler import compiled
 from models.routecast.loops.lane_graph import Graph
-from models.routecast.loops.maths import between
 
 
 @compiled
@@ -23,6 +22,7 @@ def point_along(graph: Graph, chain: np.ndarray, along_m: float) -> tuple[comple
     # A piece's points are evenly spaced, so the share of its length leads straight to the segment.
     place = SEGMENTS * (1 + (along_m - end_m) / max(graph.length_m[piece], SHORTEST_PIECE_M))
     segment = int(min(place, SEGMENTS - 1)) if place > 0 else 0
-    point = between(graph.xy[piece, segment], graph.xy[piece, segment + 1], place - segment)
+    before, after = graph.xy[piece, segment], graph.xy[piece, segment + 1]
+    point = before + (after - before) * (place - segment)
     is_within = 0 <= along_m <= end_m
     return point, piece if is_within else NO_PIECE

@@ -1,6 +1,7 @@
 """Compiling loops with Numba, calling them on tensors, and deciding when to."""
 
 import inspect
+import os
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from utils.devices import counts_as_a_gpu
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_are_loops_allowed = True
+_are_loops_allowed = os.environ.get("LANECAST_TENSOR_FORMS") != "1"  # for trying out a change to a tensor form
 
 
 def can_loop(*tensors: Tensor) -> bool:

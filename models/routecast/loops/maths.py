@@ -36,11 +36,6 @@ def along_and_left(vector: complex, course: complex) -> tuple[float, float]:
 
 
 @compiled
-def between(start: complex, end: complex, share: float) -> complex:
-    return start + (end - start) * share
-
-
-@compiled
 def dot(a: complex, b: complex) -> float:
     return a.real * b.real + a.imag * b.imag
 

@@ -4,10 +4,11 @@ import numpy as np
 from torch import Tensor
 
 from models.routecast.loops.compiler import compiled, on_tensors, vectorised
-from models.routecast.loops.maths import along_and_left, as_points, between, soft_weight, unit
+from models.routecast.loops.maths import along_and_left, as_points, soft_weight, unit
 from models.routecast.routes import POINTS, POINTS_BEHIND, Routes
+from utils.geometry import LEAST_DIRECTION
 
-_ZERO = np.float32(0)
+_ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 def project_in_loops(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,31 +76,40 @@ def _project(
 
 def lay_on_in_loops(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]:
     """The reverse. Coordinates, [targets, routes, n], to points and courses, [targets, routes, n, 2]."""
-    xy, course = along.new_empty(*along.shape, 2), along.new_empty(*along.shape, 2)
-    fill_points([routes.xy, routes.course, routes.spacing, along, left], [xy, course])
-    return xy, course
+    place = along / routes.spacing[:, None, None] + POINTS_BEHIND
+    laid = along.new_empty(4, *along.shape)  # x, y, cos and sin, each in one piece of memory
+    inputs = [values.flatten(0, 1) for values in (routes.xy, routes.course, place, left)]
+    fill_points(inputs, [laid])
+    return laid[:2].movedim(0, -1), laid[2:].movedim(0, -1)
 
 
 @on_tensors
 def fill_points(*arrays: np.ndarray) -> None:
-    lines, line_courses, spacing, along, left, xy, course = arrays
-    _lay_all((as_points(lines), as_points(line_courses), spacing), along, left, as_points(xy), as_points(course))
+    *inputs, laid = arrays
+    _lay_all(*inputs, laid.reshape(4, *inputs[-1].shape))
 
 
-@compiled
-def _lay_all(
-    routes: tuple[np.ndarray, ...], along: np.ndarray, left: np.ndarray, xy: np.ndarray, course: np.ndarray
-) -> None:
-    """Fills the last two."""
-    lines, line_courses, spacing = routes
-    for target in range(xy.shape[0]):
-        for route in range(xy.shape[1]):
-            line, line_course = lines[target, route], line_courses[target, route]
-            for number in range(xy.shape[2]):
-                place = along[target, route, number] / spacing[target] + POINTS_BEHIND
-                segment = int(min(place, POINTS - 2)) if place > 0 else 0
-                share = place - segment  # outside 0 to 1 beyond the route's ends
-                foot = between(line[segment], line[segment + 1], share)
-                direction = unit(between(line_course[segment], line_course[segment + 1], min(max(share, 0), 1)))
-                course[target, route, number] = direction
-                xy[target, route, number] = foot + direction * complex(0, left[target, route, number])
+@vectorised
+def _lay_all(lines: np.ndarray, courses: np.ndarray, place: np.ndarray, left: np.ndarray, laid: np.ndarray) -> None:
+    """Fills `laid`, [4, routes, n], for the routes of all targets. `place` counts a route's points."""
+    for route in range(place.shape[0]):
+        line, course = lines[route], courses[route]
+        for number in range(place.shape[1]):
+            steps = place[route, number]
+            segment = int(min(steps, POINTS - 2)) if steps > 0 else 0
+            share = steps - np.float32(segment)  # outside 0 to 1 beyond the route's ends
+            x, y = _within(line, segment, share)
+            cos, sin = _within(course, segment, min(max(share, _ZERO), _ONE))
+            size = max(np.sqrt(cos * cos + sin * sin), np.float32(LEAST_DIRECTION))
+            cos, sin = cos / size, sin / size
+            laid[0, route, number] = x - left[route, number] * sin
+            laid[1, route, number] = y + left[route, number] * cos
+            laid[2, route, number] = cos
+            laid[3, route, number] = sin
+
+
+@vectorised
+def _within(line: np.ndarray, segment: int, share: np.float32) -> tuple[np.float32, np.float32]:
+    """The point at this share of a segment. line: [POINTS, 2]."""
+    x, y = line[segment, 0], line[segment, 1]
+    return x + share * (line[segment + 1, 0] - x), y + share * (line[segment + 1, 1] - y)
