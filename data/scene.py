@@ -213,7 +213,7 @@ def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str
     """`select_agents` from arrays. role: [agents]; valid: [agents, steps]."""
     if agents not in AGENT_CHOICES:
         raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
-    chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL)
+    chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL).value
     if agents == "complete":
         chosen |= seen_throughout(valid, obs_len)
     if agents == "all":

@@ -64,4 +64,5 @@ class Forecast:
 def most_probable(xy: np.ndarray, prob: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The `k` most probable modes, ties in their given order, with probabilities rescaled to sum to 1."""
     index = np.arange(len(prob))[:, None], np.argsort(-prob, axis=1, kind="stable")[:, :k]
-    return xy[index], prob[index] / prob[index].sum(1, keepdims=True)
+    kept = prob[index]
+    return xy[index], kept / kept.sum(1, keepdims=True)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,19 +27,12 @@ def bootstrap(totals: Totals) -> Estimates:
     }
 
 
-def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
-    """`bootstrap` of each group, with one round of draws for all."""
-    found = bootstrap({f"{label}/{name}": total for label in groups for name, total in groups[label].items()})
-    return {label: {name: found[f"{label}/{name}"] for name in totals} for label, totals in groups.items()}
-
-
 def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """From each metric's sums and counts, [scenes], to its mean in each resample: [resamples, metrics]."""
     sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
-    scenes = sums.shape[1]
-    draws, means = _draws(scenes), []
-    while some_draws := list(itertools.islice(draws, 1 + _SCENES_DRAWN_AT_ONCE // max(scenes, 1))):
-        times = np.array(some_draws, np.float64)  # [draws, scenes]
+    means = []
+    for some_draws in _draws(sums.shape[1]):
+        times = some_draws.astype(np.float64)  # [draws, scenes]
         with np.errstate(invalid="ignore"):  # a draw may miss a rare group
             means.append(times @ sums.T / (times @ counts.T))
     return np.concatenate(means)
@@ -53,11 +46,18 @@ def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:
 
 def estimates(scores: Scores) -> Estimates:
     """Of every headline metric."""
-    found = bootstrap(scores.headline())
+    return estimates_with_groups(scores, [])[0]
+
+
+def estimates_with_groups(scores: Scores, groups: Sequence[Totals]) -> list[Estimates]:
+    """Of every headline metric, and then of each group's totals. The means share one round of draws."""
+    parts = [scores.headline(), *groups]
+    found = bootstrap({f"{number}/{name}": total for number, part in enumerate(parts) for name, total in part.items()})
+    by_part = [{name: found[f"{number}/{name}"] for name in part} for number, part in enumerate(parts)]
     for metric in scores.metrics:
         if not metric.is_mean:
-            found |= _resampled(scores.resampler(metric), scores)
-    return found
+            by_part[0] |= _resampled(scores.resampler(metric), scores)
+    return by_part
 
 
 def differences(ours: Scores, theirs: Scores) -> Estimates:
@@ -78,7 +78,7 @@ def differences(ours: Scores, theirs: Scores) -> Estimates:
 def _resampled(measure: Resampler, scores: Scores) -> Estimates:
     """For any other metric, by reducing its rows again at each draw."""
     drawn = defaultdict(list)
-    for times in _draws(len(scores.scene_ids)):
+    for times in itertools.chain.from_iterable(_draws(len(scores.scene_ids))):
         for name, value in measure(times).items():
             drawn[name].append(value)
     found = {}
@@ -88,10 +88,12 @@ def _resampled(measure: Resampler, scores: Scores) -> Estimates:
 
 
 def _draws(scenes: int) -> Iterator[np.ndarray]:
-    """How often each scene is drawn, [scenes], in each resample."""
+    """How often each scene is drawn in each resample, for several resamples at a time: [draws, scenes]."""
     random = np.random.default_rng(0)
-    for _ in range(RESAMPLES):
-        yield np.bincount(random.integers(scenes, size=scenes), minlength=scenes)
+    at_once = 1 + _SCENES_DRAWN_AT_ONCE // max(scenes, 1)
+    for done in range(0, RESAMPLES, at_once):
+        drawn = random.integers(scenes, size=(min(at_once, RESAMPLES - done), scenes))
+        yield np.array([np.bincount(resample, minlength=scenes) for resample in drawn])
 
 
 def _estimate(value: float, low: float, high: float, count: float) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +95,8 @@ def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
 
     def add(forecast: Forecast) -> None:
         nonlocal rows
-        waiting.append(replace(forecast, xy=forecast.xy.copy(), prob=forecast.prob.copy()))  # lets its batch go
+        xy, prob = forecast.xy.copy(), forecast.prob.copy()  # which lets its batch go
+        waiting.append(Forecast(forecast.scene_id, forecast.track_ids, xy, prob))
         joint_values.add(forecast.joint)
         rows += forecast.prob.size
         if rows >= _GROUP_ROWS:

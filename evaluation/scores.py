@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from data.spec import DataSet, find_spec
-from data.vocabulary import Role
 from evaluation.forecast import Forecast
 from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Resampler, Rules
 from evaluation.score_table import ScoreTable
@@ -76,7 +75,7 @@ class Scores:
             self.table.not_finite.append(truth.scene_id)
             return
         together = truth.chosen("complete" if self.agents == "complete" else "scored")
-        required = together | (truth.role == Role.FOCAL)
+        required = together | truth.chosen("focal")
         predicted = set(forecast.track_ids)
         offered = np.array([track in predicted for track in truth.track_ids])
         counted = np.where(required, truth.valid.any(1), truth.valid[:, -1] & offered)

@@ -96,7 +96,9 @@ class Split:
             assert self.labels is not None
             return self.labels.truth(scene_id, self.steps, self.agents)
         scene = self.scene(scene_id)
-        known = replace(truth_of(scene, self.agents), drivable_raster=self.store.drivable_raster(scene.city))
+        known = truth_of(scene, self.agents)
+        if (raster := self.store.drivable_raster(scene.city)) is not None:
+            known = replace(known, drivable_raster=raster)
         if self.labels is None:
             return known
         paths = self.labels.paths(scene_id, self.steps)

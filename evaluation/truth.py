@@ -1,5 +1,6 @@
 """What happened in a scene, and the properties of it that a report groups by."""
 
+import cmath
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +13,8 @@ from evaluation.polygons import in_any_polygon
 
 _STATIONARY_M = 2.0
 _TURN_RAD = np.radians(20)
+# As plain numbers, which NumPy compares several times quicker than the members of an enum.
+_LAST_ROLE = {"focal": Role.FOCAL.value, "scored": Role.SCORED.value, "all": Role.FRAGMENT.value}
 MANOEUVRES = ("stationary", "straight", "left", "right")
 
 
@@ -45,7 +48,7 @@ class Truth:
         """Which of these agents are `focal`, `scored` or `complete`; or `all`: [agents]."""
         if agents == "complete":
             return np.asarray(self.valid.all(1)) if self.complete is None else self.complete
-        return self.role <= {"focal": Role.FOCAL, "scored": Role.SCORED, "all": Role.FRAGMENT}[agents]
+        return self.role <= _LAST_ROLE[agents]
 
 
 def truth_of(scene: Scene, agents: str) -> Truth:
@@ -69,13 +72,13 @@ def surroundings(scene: Scene) -> dict[str, Any]:
 
 def manoeuvre(path: np.ndarray) -> str:
     """[points, 2]: by the change of course between the first and the last fifth of the way."""
-    points = path @ np.array([1, 1j])
+    points = path[:, 0] + 1j * path[:, 1]
     travelled = abs(points[-1] - points[0])
     if travelled < _STATIONARY_M:
         return "stationary"
     leaving, arriving = points - points[0], points[-1] - points[::-1]
     start, end = (chords[(np.abs(chords) >= max(1, travelled / 5)).argmax()] for chords in (leaving, arriving))
-    turn = np.angle(end / start)
+    turn = cmath.phase(end / start)
     return "straight" if abs(turn) < _TURN_RAD else "left" if turn > 0 else "right"
 
 
