@@ -13,6 +13,7 @@ from loader.network import unwrap
 from loader.pipeline import autocast, run_network
 from loader.sampler import Share
 from models.base import MeanLoss
+from utils.compiling import tuned_for
 from utils.distributed import World
 from utils.memory import naming_scenes
 from utils.optimizer import Optimizer, WeightAverage
@@ -54,7 +55,7 @@ class Step:
             options = {"mode": "reduce-overhead"} | options
         self.net.compile(dynamic=True, **options)
         if self._is_compiled_whole:
-            self.loss_fn.terms = torch.compile(self.loss_fn.terms, **options)
+            self.loss_fn.terms = torch.compile(self.loss_fn.terms, **tuned_for(self.world.device, options))
 
     def __call__(self, share: Share, batches: list[Any], number: int) -> Outcome:
         self.optimizer.set_epoch(share.epoch, share.fraction)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from utils.masks import last_seen
 
@@ -49,7 +50,8 @@ class Mixture(NamedTuple):
         is_later = torch.arange(waypoints.shape[1], device=waypoints.device) > 0
         carried = self.correlation.movedim(-1, 0).contiguous()[..., None] * is_later
         new_share = (1 - carried * carried).sqrt()
-        innovation = (error - carried * error.roll(1, 3)) / new_share
+        error_before = F.pad(error[..., :-1], (1, 0))
+        innovation = (error - carried * error_before) / new_share
 
         # The end is judged alone, so nothing carries over to it. The sums are [END and PATH, targets, components].
         errors, scales = torch.stack([error, innovation]), torch.stack([scale, scale * new_share])

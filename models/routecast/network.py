@@ -17,15 +17,10 @@ from models.routecast.modes import Modes, choose_modes, components_as_modes
 from models.routecast.route_masks import Packing, masks_of, packing_of
 from models.routecast.settings import RoutecastSettings
 from models.routecast.view import Frames, View, build_view
+from utils.compiling import tuned_for
 from utils.geometry import spline_weights
 
 Outputs = dict[str, Any]
-
-_CPU_COMPILER_OPTIONS = {
-    "fallback_random": True,  # the compiler's own generator is slow on a CPU
-    "unroll_reductions_threshold": 13,  # and so are its loops along a route's dozen pieces,
-    "cpp.enable_loop_tail_vec": False,  # and its half-filled vectors at the end of a short axis
-}
 
 
 class Inputs(NamedTuple):
@@ -60,8 +55,7 @@ class Routecast(Forecaster):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """The features, the network and the choice of modes become one graph each, for batches of any size."""
         kwargs["dynamic"] = None  # only the sizes that are marked vary
-        if self.device.type == "cpu" and not kwargs.keys() & {"backend", "mode", "options"}:
-            kwargs["options"] = _CPU_COMPILER_OPTIONS
+        kwargs = tuned_for(self.device, kwargs)
         build_inputs = torch.compile(self.build_inputs, *args, **kwargs)
         self.build_inputs = lambda data: _packed(build_inputs(mark_varying_sizes(data)))  # type: ignore[method-assign]
         self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]

@@ -85,8 +85,8 @@ def lay_on_in_loops(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor
 
 @on_tensors
 def fill_points(*arrays: np.ndarray) -> None:
-    *inputs, laid = arrays
-    _lay_all(*inputs, laid.reshape(4, *inputs[-1].shape))
+    lines, courses, place, left, laid = arrays
+    _lay_all(lines, courses, place, left, laid.reshape(4, *place.shape))
 
 
 @vectorised
