@@ -27,11 +27,16 @@ def run_network(net: Any, batch: Any, device: torch.device, precision: str, wrap
 
     `wrapper` stands in for the network's own `forward`, as DDP's must in training.
     """
-    with naming_scenes(batch):
+    with naming_scenes(batch), _quickest_mode(net):
         with without_tf32():
             inputs = net.pre_process(batch)
         with autocast(device, precision):
             return (net if wrapper is None else wrapper)(inputs)
+
+
+def _quickest_mode(net: Any) -> AbstractContextManager[Any]:
+    is_allowed = getattr(net, "allows_inference_mode", False) and not net.training
+    return torch.inference_mode() if is_allowed and not torch.is_grad_enabled() else nullcontext()
 
 
 def forecast_rows(net: Any, post_out: dict[str, Any], batch: Batch) -> Rows:

@@ -29,15 +29,18 @@ class Forecaster(nn.Module):
     uses_every_parameter = False  # if every step does, DDP need not search for the unused ones
     whole_map = False  # whether it reads `Batch.map`, or the source's details that come with it
     compiles_whole = False  # whether --compile takes in its features and its loss, and may pad its batches
+    allows_inference_mode = False  # whether it may forecast in PyTorch's inference mode, whose calls cost less
     joint: bool | None = None  # whether mode k of all a scene's agents is one world; see `Forecast.joint`
 
     def __init_subclass__(cls, **options: Any) -> None:
         """A subclass may predict worlds although its parent does not, so each class says `joint = False` for itself.
 
-        Likewise `compiles_whole`, since a subclass may read fields of the batch that are not padded.
+        Likewise `compiles_whole`, since a subclass may read fields of the batch that are not padded; and
+        `allows_inference_mode`, since a tensor that it kept from a forecast could not be used in training.
         """
         super().__init_subclass__(**options)
         cls.compiles_whole = vars(cls).get("compiles_whole", False)
+        cls.allows_inference_mode = vars(cls).get("allows_inference_mode", False)
         if cls.joint is False and "joint" not in vars(cls):
             cls.joint = None
 

@@ -21,6 +21,7 @@ class JointRoutecast(Routecast):
     settings: JointSettings
     joint = True
     compiles_whole = True
+    allows_inference_mode = True
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

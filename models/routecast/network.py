@@ -40,6 +40,7 @@ class Routecast(Forecaster):
     uses_every_parameter = True
     joint: bool | None = False
     compiles_whole = True
+    allows_inference_mode = True
     spline: Tensor
     waypoint_steps: Tensor
 

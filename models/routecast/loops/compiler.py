@@ -63,7 +63,11 @@ def on_tensors(fill: Callable[..., None]) -> Callable[[list[Tensor], list[Tensor
 def _with_numba(function: Function, **options: Any) -> Function:
     # Numba keeps the machine code on disk under this name. By itself it would notice an edit only in the same file.
     function.__qualname__ += f"_{_checksum(function):08x}"
-    return numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function)
+    options |= {"nogil": True, "forceinline": True, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # no folder is writable, so each process compiles for itself
+        return numba.njit(**options)(function)
 
 
 def _checksum(function: Callable[..., Any]) -> int:
