@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from data.readers.argoverse import find_splits
 from data.store.writer import write_store
 from data.synthetic.raw import write_raw
 from data.synthetic.source import synthetic_splits
+from models.routecast.loops.compiler import without_loops
 from tests.support import ROOT, TINY
 
 SLOW_FILES = [
@@ -83,6 +85,13 @@ def trained(features, tmp_path_factory):
         places = ["--features_dir", str(features / data_ver), "--output_dir", str(folder / data_ver)]
         train.main([*flags.split(), *places, "--device", "cpu", "--no_pbar", "--set", *TINY["lanecast"]])
     return {data_ver: folder / data_ver / "last.tar" for data_ver in ("av1", "av2")}
+
+
+@pytest.fixture(params=["loops", "tensors"])
+def either_form(request):
+    """Routecast's compiled loops, which a CPU takes, and then the tensor forms, which a GPU does."""
+    with without_loops() if request.param == "tensors" else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -8,9 +8,11 @@ import torch
 from benchmarks.pairing import cluster, draw_ends
 from data.collate import batch_of
 from data.store import Store
+from models.routecast.loops.compiler import without_loops
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
 from models.routecast.modes import choose_modes, components_as_modes
 from tests.support import predictor_for
+from utils.devices import as_on_a_gpu
 
 ALL_VALID = torch.ones(1, 2, dtype=torch.bool)
 
@@ -59,6 +61,7 @@ def test_steps_that_are_not_valid_count_for_nothing():
     assert mixture.log_likelihood(near, valid) == mixture.end_log_likelihood(far, valid)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_distant_components_each_get_a_mode_and_their_own_probability():
     ends = [(60, 0), (0, 60), (-60, 0)]
     modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends), 3, 3)
@@ -67,6 +70,7 @@ def test_distant_components_each_get_a_mode_and_their_own_probability():
     torch.testing.assert_close(modes.waypoints[0, order], mixture_of([1] * 3, ends).mean[0], atol=0.3, rtol=0)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_sharp_components_that_are_far_apart_keep_their_places():
     ends = [(150, 20), (0, 0), (-40, 90)]
     modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends, scale=(0.03, 0.03)), 3, 3)
@@ -75,6 +79,7 @@ def test_sharp_components_that_are_far_apart_keep_their_places():
 
 
 @pytest.mark.parametrize("choose", [lambda mixture: choose_modes(mixture, 4, 1), components_as_modes])
+@pytest.mark.usefixtures("either_form")
 def test_probabilities_and_errors_are_those_of_random_draws(choose):
     torch.manual_seed(0)
     mixture = mixture_of([0.1, 0.6, 0.2, 0.1], [(8, 0), (9, 1), (12, 0), (5, 6)], scale=(2.0, 1.0))
@@ -84,6 +89,7 @@ def test_probabilities_and_errors_are_those_of_random_draws(choose):
     assert (modes.prob * modes.error[..., -1]).sum().item() == pytest.approx(error_m.mean().item(), rel=0.1)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
     torch.manual_seed(0)
     ends = torch.randn(400, 8, 1, 2) * torch.tensor([4.0, 0.5])
@@ -95,6 +101,7 @@ def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
     assert moved_m.quantile(0.99) < 1e-3 and moved_m.max() < 5e-3
 
 
+@without_loops()
 def test_blocks_of_targets_change_nothing(monkeypatch):
     mixture = repeated(mixture_of([0.5, 0.3, 0.2], [(9, 0), (5, 5), (12, 1)]), 5)
     mixture = mixture._replace(mean=mixture.mean * torch.arange(1, 6).view(-1, 1, 1, 1))
@@ -103,17 +110,19 @@ def test_blocks_of_targets_change_nothing(monkeypatch):
     torch.testing.assert_close(choose_modes(mixture, 4, 3), whole, rtol=0, atol=1e-4)
 
 
-def test_a_cpu_skips_absent_routes_and_changes_nothing(features, monkeypatch):
+def test_a_cpu_skips_absent_routes_and_changes_nothing(features):
     scenes = list(Store(features / "av2" / "val"))[:3]
     predictor = predictor_for("routecast", "av2")
     routes = predictor.net.pre_process(batch_of(scenes)).view.routes.is_real.sum(1)
     assert len(routes.unique()) > 2
     skipping = predictor.predict(scenes)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)  # which works out every route, as a GPU does
-    for ours, expected in zip(skipping, predictor.predict(scenes), strict=True):
+    with as_on_a_gpu():  # which works out every route
+        of_every_route = predictor.predict(scenes)
+    for ours, expected in zip(skipping, of_every_route, strict=True):
         torch.testing.assert_close((ours.xy, ours.prob), (expected.xy, expected.prob), rtol=0, atol=1e-3)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_many_draws():
     torch.manual_seed(0)
     mixture = mixture_of([0.3, 0.3, 0.25, 0.15], [(10, 0), (10.5, 0), (11, 0), (4, 9)], scale=(2.0, 0.5))

@@ -12,6 +12,7 @@ from data.links import links_by_position
 from data.scene import Scene
 from data.store import Store
 from models.routecast import route_building
+from models.routecast.loops.compiler import without_loops
 from models.routecast.routes import POINTS_BEHIND, lay_on, project
 from tests.support import loader_for, predictor_for
 
@@ -40,6 +41,7 @@ def ends_of(routes):
     return routes.xy[0, 1:, -1][routes.is_real[0, 1:]].numpy()
 
 
+@pytest.mark.usefixtures("either_form")
 def test_a_fork_and_the_next_lane_give_routes_and_other_lanes_do_not():
     routes = routes_of(scene_with(APPROACH, STRAIGHT_ON, LEFT_TURN, NEXT_LANE, ONCOMING, FAR_AWAY))
     length_m = 1.25 * (10 * 3 + 2.2 * 3**2 / 2)
@@ -49,6 +51,7 @@ def test_a_fork_and_the_next_lane_give_routes_and_other_lanes_do_not():
     np.testing.assert_allclose(routes.xy[0, 0, [POINTS_BEHIND, -1]], [(0, 0), (length_m, 0)], atol=1e-3)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_a_lane_that_is_given_twice_is_one_route_and_goes_straight_on_where_it_ends():
     routes = routes_of(scene_with(APPROACH, APPROACH))
     (end,) = ends_of(routes)
@@ -56,10 +59,12 @@ def test_a_lane_that_is_given_twice_is_one_route_and_goes_straight_on_where_it_e
     assert torch.equal(routes.on_lane[0, 1], routes.xy[0, 1, :, 0] <= 10)
 
 
+@pytest.mark.usefixtures("either_form")
 def test_without_lanes_there_is_only_the_free_route():
     assert routes_of(scene_with()).is_real.tolist() == [[True, False, False, False, False, False]]
 
 
+@pytest.mark.usefixtures("either_form")
 def test_a_ring_of_lanes_is_followed_round():
     angles = np.linspace(0, 2 * np.pi, 60)
     routes = routes_of(scene_with(list(zip(6 * np.sin(angles), 6 - 6 * np.cos(angles), strict=True))))
@@ -90,8 +95,9 @@ def test_lanes_without_links_give_the_forecast_of_those_with_them(features, data
     np.testing.assert_allclose(predictor(unlinked).xy, predictor(scene).xy, rtol=0, atol=1e-3)
 
 
+@without_loops()
 def test_searching_the_lanes_in_blocks_changes_nothing(features, monkeypatch):
     predictor, scene = predictor_for("routecast", "av1"), Store(features / "av1" / "val")[0]
     at_once = predictor(scene)
-    monkeypatch.setattr(route_building, "_CPU_PAIRS_A_BLOCK", 2 * len(scene.lanes.xy))
+    monkeypatch.setattr(route_building, "_PAIRS_A_BLOCK", 2 * len(scene.lanes.xy))
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
