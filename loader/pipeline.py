@@ -27,15 +27,16 @@ def run_network(net: Any, batch: Any, device: torch.device, precision: str, wrap
 
     `wrapper` stands in for the network's own `forward`, as DDP's must in training.
     """
-    with naming_scenes(batch), _quickest_mode(net):
+    with naming_scenes(batch), _quickest_mode(net, device):
         with without_tf32():
             inputs = net.pre_process(batch)
         with autocast(device, precision):
             return (net if wrapper is None else wrapper)(inputs)
 
 
-def _quickest_mode(net: Any) -> AbstractContextManager[Any]:
-    is_allowed = getattr(net, "allows_inference_mode", False) and not net.training
+def _quickest_mode(net: Any, device: torch.device) -> AbstractContextManager[Any]:
+    """Inference mode, for a forecast on a CPU. It has not been tried on a GPU."""
+    is_allowed = getattr(net, "allows_inference_mode", False) and not net.training and device.type == "cpu"
     return torch.inference_mode() if is_allowed and not torch.is_grad_enabled() else nullcontext()
 
 

@@ -56,7 +56,8 @@ def on_tensors(fill: Callable[..., None]) -> Callable[[list[Tensor], list[Tensor
         fill(*(values.detach().contiguous().numpy() for values in inputs), *(values.numpy() for values in outputs))
 
     # As an operator, it can be a step of a graph under --compile.
-    operator = torch.library.custom_op(f"lanecast::{fill.__name__}", run, mutates_args=["outputs"])
+    schema = "(Tensor[] inputs, Tensor(a!)[] outputs) -> ()"
+    operator = torch.library.custom_op(f"lanecast::{fill.__name__}", run, mutates_args=["outputs"], schema=schema)
     return lambda inputs, outputs: (operator if torch.compiler.is_compiling() else run)(inputs, outputs)
 
 
