@@ -2,6 +2,7 @@
 
 Rounding must not grow into another forecast. So each centre starts exactly on a point of the cloud, and the points near
 a border are shared between the centres on either side.
+A CPU mostly runs loops/centres.py instead. Change the two together.
 """
 
 from typing import NamedTuple

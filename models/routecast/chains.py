@@ -1,4 +1,7 @@
-"""Routes as chains of lane pieces, and the points at given distances along them."""
+"""Routes as chains of lane pieces, and the points at given distances along them.
+
+A CPU mostly runs loops/chains.py instead. Change the two together.
+"""
 
 from typing import NamedTuple
 

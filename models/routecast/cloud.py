@@ -1,4 +1,7 @@
-"""Where a mixture's paths end, as a cloud of weighted points."""
+"""Where a mixture's paths end, as a cloud of weighted points.
+
+A CPU mostly runs loops/cloud.py instead. Change the two together.
+"""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The lanes of a whole batch as one graph, in tables that a search can step through."""
+"""The lanes of a whole batch as one graph, in tables that a search can step through.
+
+A CPU mostly runs loops/lane_graph.py instead. Change the two together.
+"""
 
 from typing import NamedTuple
 

@@ -1,6 +1,7 @@
 """Choosing the K paths of a mixture that make the expected final error of the best one least.
 
 The mixture's end points are stood in for by a cloud of weighted points in a fixed pattern, so nothing is random.
+A CPU mostly runs loops/modes.py instead. Change the two together.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Chains of lane pieces as evenly spaced polylines, in each target's frame."""
+"""Chains of lane pieces as evenly spaced polylines, in each target's frame.
+
+A CPU mostly runs loops/polylines.py instead. Change the two together.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,7 @@
-"""Candidate routes for all targets at once: a beam search of a fixed number of hops through the lane graph."""
+"""Candidate routes for all targets at once: a beam search of a fixed number of hops through the lane graph.
+
+A CPU mostly runs loops/route_search.py instead. Change the two together.
+"""
 
 from typing import NamedTuple
 

@@ -1,6 +1,7 @@
 """Routes as evenly spaced polylines, and the change between the plane and a route's own coordinates.
 
 A route's coordinates are the distance along it, from the point beside the target, and the offset to its left.
+A CPU mostly runs loops/routes.py instead. Change the two together.
 """
 
 from typing import NamedTuple

@@ -40,7 +40,8 @@ def graph_in_loops(lanes: Lanes) -> LaneGraph:
         predecessors=torch.full((rows, MOST_PREDECESSORS), NO_PIECE, device=xy.device),
         signal=None if lanes.signal is None else as_rows(lanes.signal),
     )
-    fill_graph([lanes.links, xy], graph.geometry_and_links[1:])
+    _, *tables = graph.geometry_and_links
+    fill_graph([lanes.links, xy], tables)
     return graph
 
 
