@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from data.spec import WAYMO
 from data.store import Store
 from data.vocabulary import Flag
 from loader.pipeline import run_network
+from models.motion import Motion
 from models.routecast.lane_graph import Lanes, build_graph
 from models.routecast.loops.compiler import without_loops
 from models.routecast.loops.lane_graph import graph_in_loops
@@ -22,6 +24,7 @@ from models.routecast.loops.route_search import routes_in_loops
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
 from models.routecast.modes import choose_modes
 from models.routecast.network import Routecast
+from models.routecast.route_building import headings_and_nearby_pieces
 from models.routecast.route_search import Travellers, find_routes
 from tests.made_up_waymo import scenario
 from tests.support import loader_for
@@ -95,6 +98,18 @@ def test_the_graph_and_the_search_are_the_same_in_a_tangle_of_lanes():
     assert set(expected.is_real.sum(1).tolist()) >= {0, 5} and torch.equal(found.is_real, expected.is_real)
     for ours, theirs in zip(found, expected, strict=True):
         torch.testing.assert_close(ours[found.is_real], theirs[found.is_real], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_heading", [False, True])
+def test_headings_and_nearby_pieces_are_the_same_in_a_tangle_of_lanes(use_heading):
+    lanes = tangled_lanes()
+    lanes.valid[1, 5:] = lanes.valid[2] = False
+    lanes.xy[0, 3] = 0.0  # a piece without a course
+    scene, now, velocity = torch.arange(60) % 3, 3 * torch.randn(60, 2), torch.randn(60, 2)
+    motion = Motion(None, now, None, velocity, velocity, direction(torch.randn(60)), None)
+    settings = replace(loader_for("routecast", "av1").get_model().settings, use_heading=use_heading)
+    in_loops, expected = in_both_forms(lambda: headings_and_nearby_pieces(lanes, scene, motion, settings))
+    torch.testing.assert_close(in_loops, expected)
 
 
 def test_a_link_to_no_piece_raises_an_error():
