@@ -3,12 +3,14 @@
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from loader.parcel import pack, unpack
+from loader.shared_blocks import TrainerBlocks, WorkerBlocks
 from utils.distributed import STOP_SIGNALS
 
 
@@ -20,14 +22,14 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
         batch_size=None,
         sampler=keys,
         num_workers=workers,
-        collate_fn=pack,
+        collate_fn=partial(pack, WorkerBlocks()),  # each worker gets a copy of its own
         worker_init_fn=_ignore_stop_signals,
         generator=torch.Generator(),  # so that starting workers draws nothing from the global one
     )
     with _stop_signals_held_back():
         items: Any = iter(loader)
     try:
-        yield map(unpack, items)
+        yield map(partial(unpack, TrainerBlocks()), items)
     finally:
         items._shutdown_workers()
         for worker in items._workers:

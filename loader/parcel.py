@@ -8,15 +8,18 @@ import math
 import pickle
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from loader.shared_blocks import Ticket, TrainerBlocks, WorkerBlocks
 
 _ALIGNMENT = 64  # bytes, as for any new tensor
 
 
 class Parcel(NamedTuple):
     pickled: bytes  # everything but the tensors' values
-    block: Tensor  # [bytes]
+    ticket: Ticket  # for those
 
 
 class _Slot(NamedTuple):
@@ -46,26 +49,26 @@ class _Packer(pickle.Pickler):
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: Parcel) -> None:
-        super().__init__(io.BytesIO(parcel.pickled))
-        self._block = parcel.block.numpy()
+    def __init__(self, pickled: bytes, block: np.ndarray) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._block = block
 
     def persistent_load(self, slot: tuple[Any, ...]) -> Tensor:
         return _Slot(*slot).within(self._block)
 
 
-def pack(item: Any) -> Parcel:
+def pack(blocks: WorkerBlocks, item: Any) -> Parcel:
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(item)
-    block = torch.empty(packer.size, dtype=torch.uint8).share_memory_()
+    block, ticket = blocks.take(packer.size)
     for slot, tensor in packer.tensors:
-        slot.within(block.numpy()).copy_(tensor)
-    return Parcel(file.getvalue(), block)
+        slot.within(block).copy_(tensor)
+    return Parcel(file.getvalue(), ticket)
 
 
-def unpack(parcel: Parcel) -> Any:
-    return _Unpacker(parcel).load()
+def unpack(blocks: TrainerBlocks, parcel: Parcel) -> Any:
+    return _Unpacker(parcel.pickled, blocks.redeem(parcel.ticket)).load()
 
 
 def _is_plain_tensor(value: Any) -> bool:
