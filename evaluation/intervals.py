@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -27,6 +27,12 @@ def bootstrap(totals: Totals) -> Estimates:
     }
 
 
+def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
+    """`bootstrap` of each group, with one round of draws for all."""
+    found = bootstrap({f"{label}/{name}": total for label in groups for name, total in groups[label].items()})
+    return {label: {name: found[f"{label}/{name}"] for name in totals} for label, totals in groups.items()}
+
+
 def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """From each metric's sums and counts, [scenes], to its mean in each resample: [resamples, metrics]."""
     sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
@@ -46,18 +52,11 @@ def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:
 
 def estimates(scores: Scores) -> Estimates:
     """Of every headline metric."""
-    return estimates_with_groups(scores, [])[0]
-
-
-def estimates_with_groups(scores: Scores, groups: Sequence[Totals]) -> list[Estimates]:
-    """Of every headline metric, and then of each group's totals. The means share one round of draws."""
-    parts = [scores.headline(), *groups]
-    found = bootstrap({f"{number}/{name}": total for number, part in enumerate(parts) for name, total in part.items()})
-    by_part = [{name: found[f"{number}/{name}"] for name in part} for number, part in enumerate(parts)]
+    found = bootstrap(scores.headline())
     for metric in scores.metrics:
         if not metric.is_mean:
-            by_part[0] |= _resampled(scores.resampler(metric), scores)
-    return by_part
+            found |= _resampled(scores.resampler(metric), scores)
+    return found
 
 
 def differences(ours: Scores, theirs: Scores) -> Estimates:

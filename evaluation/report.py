@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from data.vocabulary import Kind, Role
-from evaluation.intervals import differences, estimates, estimates_with_groups
+from evaluation.intervals import bootstrap_groups, differences, estimates
 from evaluation.official import OFFICIAL_NAMES
-from evaluation.scores import Scores, Totals
+from evaluation.scores import Scores
 from evaluation.truth import MANOEUVRES
 from utils.files import atomic, write_json
 from utils.moved import moved_names
@@ -25,37 +25,24 @@ _WORST_SCENES = 10
 
 def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, Any]) -> dict[str, Any]:
     """`others` are scores on the same scenes. Each difference is ours minus theirs, paired by scene."""
-    groups = _totals_by_group(scores)
-    headline, *of_groups = estimates_with_groups(scores, list(groups.values()))
     report: dict[str, Any] = {
         "version": VERSION,
         "scenes": len(scores.scene_ids),
         "agents": scores.agent_count,
         "k": scores.rules.k,
         "miss_m": scores.rules.miss_m,
-        "metrics": headline,
+        "metrics": estimates(scores),
     }
     official = OFFICIAL_NAMES.get(scores.data_ver, {})
     report["official_names"] = {ours: theirs for ours, theirs in official.items() if ours in report["metrics"]}
-    report |= {f"by_{column}": {} for column in _GROUPS}
-    for (column, label), found in zip(groups, of_groups, strict=True):
-        report[f"by_{column}"][label] = found
+    for column, labels in _GROUPS.items():
+        groups = {label: scores.totals(scores.column(column) == i, _GROUP_METRICS) for i, label in enumerate(labels)}
+        report[f"by_{column}"] = bootstrap_groups({label: totals for label, totals in groups.items() if totals})
     report["compared"] = {
         label: {"metrics": estimates(other), "difference": differences(scores, other)}
         for label, other in others.items()
     }
     return report | {"worst": scores.worst(_WORST_SCENES), "unlabelled": scores.unlabelled} | facts
-
-
-def _totals_by_group(scores: Scores) -> dict[tuple[str, str], Totals]:
-    """For each group that has agents, such as ("kind", "vehicle")."""
-    groups = {}
-    for column, labels in _GROUPS.items():
-        group_of_agent = scores.column(column)
-        for number, label in enumerate(labels):
-            if totals := scores.totals(group_of_agent == number, _GROUP_METRICS):
-                groups[column, label] = totals
-    return groups
 
 
 def format_report(report: dict[str, Any]) -> str:
