@@ -6,7 +6,7 @@ import torch
 
 _CPU_OPTIONS = {
     "fallback_random": True,  # the compiler's own generator is slow on a CPU
-    "unroll_reductions_threshold": 13,  # and so are its loops along a route's dozen pieces,
+    "unroll_reductions_threshold": 13,  # and so are its loops over an axis of a dozen,
     "cpp.enable_loop_tail_vec": False,  # its half-filled vectors at the end of a short axis,
     "realize_opcount_threshold": 12,  # and long formulas that it works out anew for each use
 }

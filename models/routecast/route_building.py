@@ -49,7 +49,7 @@ def _search(lanes: Lanes, scene: Tensor, motion: Motion, settings: RoutecastSett
     if not settings.use_heading:
         course, has_lane = around.nearest_course()
         heading = travel_heading(motion, course * has_lane, has_lane)
-    nearby = around.beside(heading, beam_width(settings.n_routes) + _SPARE_STARTS)
+    nearby = around.beside(heading, _starts_to_try(settings))
     return heading, graph_row(scene[:, None], nearby.item, nearby.real, lanes)
 
 
@@ -57,7 +57,11 @@ def _search_in_loops(lanes: Lanes, scene: Tensor, motion: Motion, settings: Rout
     heading = motion.facing
     if not settings.use_heading:
         heading = travel_heading(motion, *nearest_course_in_loops(lanes, scene, motion.now))
-    return heading, nearby_in_loops(lanes, scene, motion.now, heading, beam_width(settings.n_routes) + _SPARE_STARTS)
+    return heading, nearby_in_loops(lanes, scene, motion.now, heading, _starts_to_try(settings))
+
+
+def _starts_to_try(settings: RoutecastSettings) -> int:
+    return beam_width(settings.n_routes) + _SPARE_STARTS
 
 
 def build_routes(

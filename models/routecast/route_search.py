@@ -17,7 +17,7 @@ FARTHEST_START_M = 5.5  # which takes in the lanes on either side
 LEAST_ALIGNMENT = 0.3  # the cosine of about 70 degrees
 OVERLAP_M = 1.0  # a piece that begins so little ahead is still beside the target, as it may be outside a bend
 HOPS_BACK = 2
-SPARE_ROUTES = 3  # the beam is so much wider than what is kept, since near copies are dropped
+_SPARE_ROUTES = 3  # the beam is so much wider than what is kept, since near copies are dropped
 SAME_ROUTE_M = 1.0
 
 # A route's cost, in metres: its distance from the target, and these.
@@ -37,7 +37,7 @@ class Travellers(NamedTuple):
 
 
 def beam_width(routes: int) -> int:
-    return routes + SPARE_ROUTES
+    return routes + _SPARE_ROUTES
 
 
 @torch.no_grad()

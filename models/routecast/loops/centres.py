@@ -10,9 +10,7 @@ import numpy as np
 from models.routecast.centres import BORDER_SOFTNESS, ITERATIONS, LEAST_SQUARE, MEDIAN_SOFTNESS, MOMENTUM, OVERSHOOT
 from models.routecast.loops.cloud import Cloud
 from models.routecast.loops.compiler import vectorised
-from models.routecast.loops.maths import soft_weight
-
-_ZERO, _ONE = np.float32(0), np.float32(1)
+from models.routecast.loops.maths import ONE, ZERO, soft_weight
 
 
 class Shares(NamedTuple):
@@ -38,7 +36,7 @@ def greedy_starts(candidates: np.ndarray, cloud: Cloud, modes: int) -> np.ndarra
     for mode in range(1, modes):
         best, least_cost = 0, np.float32(np.inf)
         for candidate in range(len(candidates)):
-            cost = _ZERO
+            cost = ZERO
             for point in range(points):
                 cost += cloud.weight[point] * min(nearest[point], distance[candidate, point])
             if cost < least_cost:
@@ -73,14 +71,14 @@ def _share_out(centres: np.ndarray, cloud: Cloud, shares: Shares) -> None:
     for mode in range(modes):
         _measure(cloud, centres[mode], distance[mode])
         _lower(nearest, distance[mode])
-    expected = _ZERO  # the mean distance from a point to its nearest centre
+    expected = ZERO  # the mean distance from a point to its nearest centre
     for point in range(points):
         expected += cloud.weight[point] * nearest[point]
 
     # A centre's closeness is 1 if it is the nearest, and soon 0 if not.
     sharpness = np.empty(points, np.float32)
     for point in range(points):
-        sharpness[point] = _ONE / (np.float32(BORDER_SOFTNESS) * (expected + nearest[point]))
+        sharpness[point] = ONE / (np.float32(BORDER_SOFTNESS) * (expected + nearest[point]))
     all_closeness = np.zeros(points, np.float32)
     for mode in range(modes):
         for point in range(points):
@@ -114,7 +112,7 @@ def _lower(nearest: np.ndarray, distance: np.ndarray) -> None:
 
 @vectorised
 def _mean(cloud: Cloud, weight: np.ndarray) -> complex:
-    x = y = total = _ZERO
+    x = y = total = ZERO
     for point in range(len(weight)):
         x += weight[point] * cloud.x[point]
         y += weight[point] * cloud.y[point]

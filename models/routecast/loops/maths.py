@@ -6,10 +6,11 @@ from models.routecast.loops.compiler import compiled, vectorised
 from models.routecast.quick_maths import LEAST_LOGIT
 from utils.geometry import LEAST_DIRECTION
 
+ZERO, ONE = np.float32(0), np.float32(1)  # a plain number would turn a sum into float64
 _SQUARINGS = 6
 _SHRINK = np.float32(0.5**_SQUARINGS)
 _LEAST_LOGIT = np.float32(LEAST_LOGIT)
-_ONE, _HALF, _THIRD, _QUARTER = (np.float32(1 / number) for number in (1, 2, 3, 4))
+_HALF, _THIRD, _QUARTER = (np.float32(1 / number) for number in (2, 3, 4))
 
 
 def as_points(xy: np.ndarray) -> np.ndarray:
@@ -47,7 +48,7 @@ def soft_weight(logit: np.float32) -> np.float32:
     It is exp(x / 64), from the first terms of its series, squared six times.
     """
     x = max(logit, _LEAST_LOGIT) * _SHRINK
-    power = _ONE + x * (_ONE + x * _HALF * (_ONE + x * _THIRD * (_ONE + x * _QUARTER)))
+    power = ONE + x * (ONE + x * _HALF * (ONE + x * _THIRD * (ONE + x * _QUARTER)))
     for _ in range(_SQUARINGS):
         power *= power
     return power

@@ -7,10 +7,8 @@ from models.routecast.centres import GREEDY_STRIDE
 from models.routecast.loops.centres import Shares, greedy_starts, shares_at_medians
 from models.routecast.loops.cloud import Components, cloud_of, is_absent, pattern_of, real_points
 from models.routecast.loops.compiler import compiled, on_tensors, vectorised
-from models.routecast.loops.maths import as_points
+from models.routecast.loops.maths import ZERO, as_points
 from models.routecast.mixture import Mixture
-
-_ZERO = np.float32(0)
 
 
 def modes_in_loops(mixture: Mixture, candidates: Tensor, points_each: int, modes: int) -> list[Tensor]:
@@ -59,7 +57,7 @@ def _choose_for_all(
 @vectorised
 def _chance_and_error(shares: Shares, mode: int) -> tuple[np.float32, np.float32]:
     """A mode's chance of being the nearest at the end, and the distance to expect if it is."""
-    chance = weighted_distance = _ZERO
+    chance = weighted_distance = ZERO
     for point in range(shares.owned.shape[1]):
         chance += shares.owned[mode, point]
         weighted_distance += shares.owned[mode, point] * shares.distance[mode, point]
@@ -80,7 +78,7 @@ def _fill_path(
     pattern: [components, along and across, points]; pull: [real points]; path and error: [waypoints], zero so far.
     """
     points_each = pattern.shape[2]
-    all_pull, first = _ZERO, 0
+    all_pull, first = ZERO, 0
     for component in range(len(pattern)):
         if is_absent(mixture, component):
             continue
@@ -106,7 +104,7 @@ def _fill_path(
 @vectorised
 def _weighted_sums(pull: np.ndarray, pattern: np.ndarray) -> tuple[np.float32, np.float32, np.float32]:
     """Over one component's points: their pull, and that times where they lie along and across its course."""
-    share = along = left = _ZERO
+    share = along = left = ZERO
     for point in range(len(pull)):
         share += pull[point]
         along += pull[point] * pattern[0, point]

@@ -20,9 +20,9 @@ from models.routecast.route_search import (
     LEAST_ALIGNMENT,
     OVERLAP_M,
     SAME_ROUTE_M,
-    SPARE_ROUTES,
     TIE_COST,
     Travellers,
+    beam_width,
 )
 
 
@@ -50,16 +50,18 @@ def routes_in_loops(graph: LaneGraph, nearby: Tensor, targets: Travellers, route
 def fill_chains(*arrays: np.ndarray) -> None:
     nearby, now, heading, course_so_far, reach_m, *graph, pieces, start_m, cost = arrays
     travellers = (as_points(now), as_points(heading), as_points(course_so_far), reach_m)
-    _search_for_all(graph_of(*graph), nearby, travellers, Beam(pieces, start_m, cost))
+    _search_for_all(graph_of(*graph), nearby, travellers, beam_width(cost.shape[1]), Beam(pieces, start_m, cost))
 
 
 @compiled
-def _search_for_all(graph: Graph, nearby: np.ndarray, travellers: tuple[np.ndarray, ...], found: Beam) -> None:
-    """Fills `found`. All but the graph have the targets as their first axis."""
+def _search_for_all(
+    graph: Graph, nearby: np.ndarray, travellers: tuple[np.ndarray, ...], width: int, found: Beam
+) -> None:
+    """Fills `found`. It, `nearby` and the travellers have the targets as their first axis."""
     now, heading, course_so_far, reach_m = travellers
-    targets, routes, chain_length = found.pieces.shape
+    targets, _, chain_length = found.pieces.shape
     for target in range(targets):
-        beam = _empty_beam(routes + SPARE_ROUTES, chain_length)
+        beam = _empty_beam(width, chain_length)
         _start(graph, nearby[target], now[target], heading[target], beam)
         _hop_back(graph, beam, course_so_far[target])
         for hop in range(chain_length - HOPS_BACK - 1):

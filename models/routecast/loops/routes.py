@@ -4,11 +4,9 @@ import numpy as np
 from torch import Tensor
 
 from models.routecast.loops.compiler import compiled, on_tensors, vectorised
-from models.routecast.loops.maths import along_and_left, as_points, soft_weight, unit
+from models.routecast.loops.maths import ONE, ZERO, along_and_left, as_points, soft_weight, unit
 from models.routecast.routes import POINTS, POINTS_BEHIND, Routes
 from utils.geometry import LEAST_DIRECTION
-
-_ZERO, _ONE = np.float32(0), np.float32(1)
 
 
 def project_in_loops(routes: Routes, xy: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +57,7 @@ def _project(
             least = min(least, square[point])
 
         # The route's position, course and distance along, each as a mean by closeness.
-        x = y = cos = sin = steps = total = _ZERO
+        x = y = cos = sin = steps = total = ZERO
         for point in range(POINTS):
             weight = soft_weight(least - square[point])
             x += weight * line[0, point]
@@ -99,7 +97,7 @@ def _lay_all(lines: np.ndarray, courses: np.ndarray, place: np.ndarray, left: np
             segment = int(min(steps, POINTS - 2)) if steps > 0 else 0
             share = steps - np.float32(segment)  # outside 0 to 1 beyond the route's ends
             x, y = _within(line, segment, share)
-            cos, sin = _within(course, segment, min(max(share, _ZERO), _ONE))
+            cos, sin = _within(course, segment, min(max(share, ZERO), ONE))
             size = max(np.sqrt(cos * cos + sin * sin), np.float32(LEAST_DIRECTION))
             cos, sin = cos / size, sin / size
             laid[0, route, number] = x - left[route, number] * sin
