@@ -5,9 +5,11 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
+import compare
 import preprocess
 import train
 from data.store import Store
@@ -19,6 +21,10 @@ from utils.errors import UserError
 
 V1, V2 = Path(__file__).with_name("v1"), Path(__file__).with_name("v2")
 AGENTS = {"av1": "focal", "av2": "scored"}
+FROZEN = {  # the data set of each network's checkpoint in v2/models
+    **dict.fromkeys(["routecast", "lanecast", "hivt"], "av1"),
+    **dict.fromkeys(["routecast_joint", "simpl", "qcnet", "emp"], "av2"),
+}
 TRAINED_WITH = {
     "av1": "config.simpl_av1_cfg --set net.d_actor=8 net.d_lane=8 net.d_rpe=8 net.d_embed=8 net.n_fpn_scale=1 "
     "net.n_scene_layer=2 net.n_scene_head=2",
@@ -136,3 +142,46 @@ def test_version_2_stores_open_with_their_spec_and_their_details(name):
         },
         then,
     )
+
+
+@pytest.mark.parametrize("network", FROZEN)
+def test_each_networks_checkpoint_forecasts_as_it_did(tmp_path, network):
+    folder, features = V2 / "models" / network, V2 / "models" / FROZEN[network]
+    now = evaluate(tmp_path, "--model_path", folder / "last.tar", "--features_dir", features, "--agents", "scored")
+    assert_holds(now, read_json(folder / "metrics.json"))
+    files = [PredictionFile(place / "predictions.parquet") for place in (tmp_path, folder)]
+    for scene_id in files[1].scenes:
+        now, then = (file.forecast(scene_id) for file in files)
+        assert (now.track_ids, now.joint) == (then.track_ids, then.joint)
+        np.testing.assert_allclose(now.xy, then.xy, rtol=0, atol=1e-3)
+        np.testing.assert_allclose(now.prob, then.prob, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("network", FROZEN)
+def test_each_networks_run_resumes_and_trains_as_it_did(tmp_path, network, no_figures):
+    folder = V2 / "models" / network
+    shutil.copy(folder / "last.tar", tmp_path)
+    places = ["--features_dir", str(V2 / "models" / FROZEN[network]), "--output_dir", str(tmp_path)]
+    train.main(["--resume", "--train_epochs", "2", "--train_batch_size", "2", "--device", "cpu", *places])
+    now, then = (path.read_text().splitlines() for path in (tmp_path / "metrics.jsonl", folder / "resumed.jsonl"))
+    assert len(now) == 2
+    if not torch.__version__.startswith("2.13."):
+        pytest.skip("these runs have dropout, whose draws were recorded with PyTorch 2.13")
+    assert_holds(json.loads(now[1]), json.loads(then[1]))
+
+
+@pytest.mark.parametrize(("name", "data_ver"), [("waymo", "waymo"), ("recording", "av2")])
+def test_a_waymo_and_a_recordings_store_give_their_reports_again(tmp_path, name, data_ver):
+    config = f"config.constant_velocity_{data_ver}_cfg"
+    evaluate(tmp_path, "--adv_cfg_path", config, "--features_dir", V2 / name, "--agents", "scored")
+    report = read_json(V2 / name / "result" / "report.json")
+    assert_holds(read_json(tmp_path / "report.json"), {key: report[key] for key in ("metrics", "by_kind", "worst")})
+    groups = ["--group", "then", str(V2 / name / "result"), "--group", "now", str(tmp_path)]
+    compare.main([*groups, "--output", str(tmp_path / "table.csv")])
+    assert pd.read_csv(tmp_path / "table.csv")["minfde_k_diff"][1] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_waymo_submission_scores_as_it_did(tmp_path):
+    now = evaluate(tmp_path, "--predictions", V2 / "waymo" / "submission.binproto", "--features_dir", V2 / "waymo")
+    then = read_json(V2 / "waymo" / "result" / "metrics.json")
+    assert_holds(now, {name: value for name, value in then.items() if "/" in name})
