@@ -1,19 +1,50 @@
 """Set the results of eval.py side by side, as a table in Markdown, LaTeX or CSV."""
 
-from utils.flags import compare_flags
+from argparse import ArgumentParser
+from pathlib import Path
+
+from utils.flags import (
+    at_least,
+    new_parser,
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser(
+        "Set the results of eval.py side by side: a row a group, with the mean and the spread over its runs.",
+        "python compare.py --group Base results/base-* --group Ours results/ours-* --output table.tex",
+    )
+    add = parser.add_argument_group("table").add_argument
+    about_group = "a name, then an eval.py folder for each run; differences are from the first group"
+    add("--group", nargs="+", action="append", required=True, metavar=("NAME DIR", "DIR"), help=about_group)
+    about_metrics = "as in minfde_k or minfde_k=minFDE; default: the usual ones, and in a .csv all"
+    add("--metrics", nargs="+", action="extend", default=[], metavar="KEY[=HEADING]", help=about_metrics)
+    add("--digits", type=at_least(0), default=3, metavar="N", help="decimals in .md and .tex; default: %(default)s")
+    add("--output", type=Path, required=True, metavar="FILE", help=".md, .tex or .csv")
+    return parser
+
 
 if __name__ == "__main__":
-    compare_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+    build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 
-from evaluation.comparison.columns import choose_columns, shared_metrics, usual_metrics
-from evaluation.comparison.fairness import require_comparable
-from evaluation.comparison.result import Result, read_result
-from evaluation.comparison.summary import Summary, summarise
-from evaluation.comparison.tables import caption, to_csv, to_latex, to_markdown, to_terminal
+from evaluation.comparison import (
+    Result,
+    Summary,
+    caption,
+    choose_columns,
+    read_result,
+    require_comparable,
+    shared_metrics,
+    summarise,
+    to_csv,
+    to_latex,
+    to_markdown,
+    to_terminal,
+    usual_metrics,
+)
 from utils.errors import UserError, run_script, some
 from utils.files import atomic
 
@@ -21,7 +52,7 @@ SUFFIXES = (".md", ".tex", ".csv")
 
 
 def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
-    """From the words after each --group: its name, and then its folders."""
+    """Read the results that the words after each --group name: its name, and then its folders."""
     groups: dict[str, list[Result]] = {}
     for name, *words in flags:
         folders = [Path(word) for word in words]
@@ -38,7 +69,7 @@ def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
 
 
 def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bool) -> list[str]:
-    """What the table does not show."""
+    """Return notes on what the table does not show."""
     notes = [f"{result.folder} is an ensemble of {result.ensemble}" for result in results if result.ensemble > 1]
     shown, shared = [column.key for column in summary.columns], shared_metrics(results)
     if not metrics_were_named:
@@ -52,7 +83,7 @@ def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bo
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = compare_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     suffix = args.output.suffix.lower()
     if suffix not in SUFFIXES:
         raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")

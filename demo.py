@@ -4,15 +4,24 @@ import json
 import shlex
 import subprocess
 import sys
+from argparse import ArgumentParser
 from pathlib import Path
 
 from utils.errors import UserError, run_script
 from utils.files import new_folder
-from utils.flags import demo_flags
+from utils.flags import at_least, new_parser
 
 SHOWN = ("minade_k", "minfde_k", "mr_k", "brier_fde_k")
 LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2")
 BRIEF_RECIPE = ("--adv_cfg_path", "config.routecast_av1_cfg", "--train_epochs", "4", "--val_interval", "2")
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser("Generate scenes, train on two processes, score, and draw a forecast.", "python demo.py")
+    add = parser.add_argument_group("demo").add_argument
+    add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--scenes", type=at_least(1), default=1600, metavar="N", help="to train on; default: %(default)s")
+    return parser
 
 
 def run(script: str, *flags: object, launcher: tuple[str, ...] = (), quiet: bool = False) -> None:
@@ -24,7 +33,7 @@ def run(script: str, *flags: object, launcher: tuple[str, ...] = (), quiet: bool
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = demo_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     folder = args.output_dir or new_folder("demo")
     features, baseline, scores = folder / "features", folder / "constant_velocity", folder / "lanecast"
     common = ("--features_dir", features, "--device", "cpu", "--no_pbar")

@@ -1,44 +1,147 @@
-"""Predict, score and export, on one process or under PyTorch's launcher."""
+"""Predict, score and export, on one process or under PyTorch's launcher.
 
-from utils.flags import eval_flags
+Models and files both end in `score_and_write`, which runs `score_split`, the loop that validation runs too.
+"""
+
+from argparse import SUPPRESS, ArgumentParser
+from pathlib import Path
+
+from utils.flags import (
+    add_experiment_flags,
+    add_machine_flags,
+    at_least,
+    key_and_value,
+    new_parser,
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser(
+        "Predict, score and export, alone or under PyTorch's launcher.",
+        "python eval.py --mode val --features_dir features/av1 --model_path runs/first/best.tar",
+    )
+    add_experiment_flags(parser, ("val", "test", "train"))
+    add = parser.add_argument_group("forecasts (several checkpoints or files are ensembled)").add_argument
+    add("--model_path", nargs="+", action="extend", default=[], metavar="CKPT")
+    add(
+        "--predictions", nargs="+", action="extend", default=[], type=Path, metavar="FILE", help="ours, or a submission"
+    )
+    add("--agents", choices=("focal", "scored", "complete", "all"), help="default: those that the data set scores")
+    add("--top_k", type=at_least(1), metavar="K", help="score the K most probable modes; default: the data set's")
+    add = parser.add_argument_group("scores and output").add_argument
+    add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    add("--submission", type=Path, metavar="FILE", help="also write the official .h5, .parquet or .tar.gz")
+    about_info = "for Waymo's file, as in account_name=me@example.org"
+    add(
+        "--submission_info",
+        nargs="+",
+        type=key_and_value,
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help=about_info,
+    )
+    add("--labels", type=Path, metavar="FILE", help="the published Argoverse 2 test labels")
+    add("--baseline", type=Path, metavar="FILE", help="report the paired difference from these predictions")
+    add("--attack", type=at_least(0, float), metavar="METRES", help="also score under a disturbance of this size")
+    add("--allow_partial", action="store_true", help="score the scenes that the files share, and name the others")
+    add = add_machine_flags(parser)
+    add("--device_ids", nargs="+", type=at_least(0), default=[], metavar="N", help="several GPUs in one process")
+    for flag in ("--train_batch_size", "--train_epoches", "--val_interval", "--rank_metric"):  # SIMPL's command lines
+        add(flag, help=SUPPRESS)
+    for flag in ("--data_aug", "--logger_writer", "--resume"):
+        add(flag, action="store_true", help=SUPPRESS)
+    return parser
+
 
 if __name__ == "__main__":
-    eval_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+    build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import sys
 from argparse import Namespace
-from collections import deque
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from data.dataset import SceneDataset
 from data.spec import AV2
 from data.store import Store
+from evaluation.attack import Attack
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
-from evaluation.from_files import from_files, is_interactive, open_predictions
 from evaluation.report import table
-from evaluation.results import SCORE_FILES as SCORE_FILES  # a released name
-from evaluation.results import Evaluation
-from evaluation.split import Split
-from evaluation.tally import Tally
+from evaluation.results import ResultsFolder
+from evaluation.scores import BatchForecasts, ScoreAccumulator
+from evaluation.split import FilePredictor, Split, is_interactive, open_predictions, read_forecast
 from loader import Loader
-from loader.batches import Batches, scene_store, seed_everything, share_cores, spec_of
+from loader.batches import scene_store, seed_everything, share_cores, spec_of
 from loader.config import SECTIONS
-from loader.forecasts import Models, load_network
-from loader.provenance import provenance
-from training.validate import validate
+from loader.loader import count_parameters
+from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
+from loader.predictor import Pipeline
+from loader.score import NetworkPredictor, ScoringPipeline, SplitBatches, Validation, score_split, truths_in
+from utils.checkpoint import plain
+from utils.classes import require_shipped
 from utils.devices import describe_device
-from utils.distributed import World, join
+from utils.distributed import Ranks, join
 from utils.errors import UserError, run_script
-from utils.files import new_folder, write_json
-from utils.stored_names import require_shipped
+from utils.files import describe_file, describe_program, new_folder, write_json
 
 
-def score_files(args: Namespace, world: World) -> None:
+def score_and_write(
+    args: Namespace,
+    ranks: Ranks,
+    split: Split,
+    evaluator: TrajPredictionEvaluator,
+    predict: Callable[[Any], BatchForecasts],
+    batches: Iterable[Any],
+    facts: Callable[[], dict[str, Any]],
+    parameters: int | None = None,
+) -> None:
+    """Run the scoring loop over `batches`, and have rank 0 write the results. `facts` gives the rest of the report."""
+    baseline = open_predictions(args.baseline) if args.baseline else None
+    if baseline:
+        split.match(baseline)
+
+    def with_baseline(batch: Any) -> BatchForecasts:
+        predicted = predict(batch)
+        for truth, forecasts in predicted.scenes:
+            if baseline:
+                forecasts["baseline"] = read_forecast(baseline, truth)
+        return predicted
+
+    new_scores = partial(evaluator.new_scores, split.spec, split.agents, args.top_k)
+    scores = ScoreAccumulator(new_scores if split.labelled else None)
+    if not ranks.is_main:
+        score_split(with_baseline, batches, scores, ranks)
+        return
+    results = ResultsFolder(args, split, parameters)
+    with results.locked():
+        with results.forecast_writer() as write:
+            score_split(with_baseline, batches, scores, ranks, write)
+        own = scores.evaluated.values()
+        standard = evaluator.new_scores(split.spec, "scored").metric_names if own else []
+        own = {name: value for name, value in own.items() if name not in standard}
+        results.report(
+            scores, facts() | ({"evaluator": own} if own else {}), getattr(evaluator, "higher_is_better", ())
+        )
+
+
+def prepare_split(args: Namespace, split: Split, evaluator: TrajPredictionEvaluator) -> None:
+    """Refuse a split that cannot be scored as asked, and have its store give what the metrics read."""
+    split.require_unique_ids()
+    if not split.labelled and (args.mode != "test" or args.baseline):
+        raise UserError(f"the {args.mode} split has no labels. Give --labels, or only predict, with --mode test.")
+    metrics = evaluator.new_scores(split.spec, split.agents).metrics if split.labelled else []
+    if split.store and any(metric.whole_map for metric in metrics):
+        split.store.read_whole_map()
+
+
+def score_files(args: Namespace) -> None:
+    """Score the files of --predictions, in one process."""
     if args.model_path or args.attack is not None:
         raise UserError("--predictions scores files, so it takes no --model_path or --attack.")
-    if not world.is_main:
-        return
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
     for name in store.spec.class_names if store and args.shipped_only else ():
         require_shipped(name, args.features_dir)
@@ -52,53 +155,97 @@ def score_files(args: Namespace, world: World) -> None:
         loader = Loader(args, "cpu")
         loader.check_config(["eval"])
         evaluator = loader.get_scoring()
-    origin = provenance(args, store)
-    Evaluation(args, split, evaluator.miss_thres, evaluator).run(from_files(files, split), lambda: origin)
+    prepare_split(args, split, evaluator)
+    predict, origin = FilePredictor(files, split), provenance(args, store)
+
+    def scene_ids() -> Iterator[str]:
+        yield from split.scene_ids  # which --baseline may still shorten
+        split.notes += predict.notes()
+
+    score_and_write(args, Ranks(torch.device("cpu")), split, evaluator, predict, scene_ids(), lambda: origin)
 
 
-def score_models(args: Namespace, world: World) -> None:
-    workers = share_cores(world, args.workers)
+def score_models(args: Namespace, ranks: Ranks) -> None:
+    """Predict and score with the checkpoints of --model_path, or with a config that has no weights."""
+    workers = share_cores(ranks, args.workers)
     seed_everything(args.seed)
-    loaders = [Loader(args, world.device, verbose=world.is_main) for _ in args.model_path or [None]]
-    for loader, path in zip(loaders, args.model_path, strict=False):
-        loader.set_resume(path)
-    for loader in loaders:
-        check_config(loader)
-    loaders[0].print(describe_device(world.device, args.device, args.use_cuda))
-    dataset = dataset_for_all(args, loaders)
-    batches, store, spec = Batches([dataset], args.seed), scene_store(dataset), spec_of(dataset)
+    loaders = [open_model(args, ranks, path) for path in args.model_path or [None]]
+    loaders[0].print(describe_device(ranks.device, args.device, args.use_cuda))
+    dataset = shared_dataset(args, loaders)
+    store, spec = scene_store(dataset) if len(dataset) else None, spec_of(dataset)
     if store is None or spec is None:
-        score_with_own_evaluator(args, world, loaders[0], batches, workers)
+        score_own_batches(args, ranks, loaders[0], dataset, workers)
         return
     if args.attack is not None and not store.labelled:
         raise UserError("--attack needs the scenes' futures. Use --mode val.")
-    origin = provenance(args, store, loaders) if world.is_main else {}  # now, before a training replaces a checkpoint
-    models = Models(args, world, loaders)
+    origin = provenance(args, store, loaders) if ranks.is_main else {}  # now, before a training replaces a checkpoint
     split = Split(store.view(whole_map=False), args.labels, args.agents, args.allow_partial, spec.horizon)
     evaluator = loaders[0].get_scoring()
-    own_values = {}
-    if store.labelled:
-        own_values = own_evaluators_values(args, world, loaders, batches, workers, split.notes)
-    rounds = models.rounds(batches, split, workers)
-    if not world.is_main:
-        deque(Tally(args, split, evaluator).over_ranks(rounds, world), maxlen=0)
-        return
-    evaluation = Evaluation(args, split, evaluator.miss_thres, evaluator, models.parameters)
-    standard = evaluator.new_scores(spec, "scored").metric_names
-    added = {name: value for name, value in own_values.items() if name not in standard}
-    scenes = evaluation.tally.over_ranks(rounds, world)
-    evaluation.write(scenes, lambda: models.facts() | origin | ({"evaluator": added} if added else {}))
+    prepare_split(args, split, evaluator)
+
+    predict = network_predictor(args, ranks, loaders, split, own_evaluator(loaders, split) if store.labelled else None)
+    parameters = sum(count_parameters(pipeline.net) for pipeline in predict.pipelines)
+    batch_size = loaders[0].setting("val_batch_size") * max(1, len(args.device_ids))
+
+    def facts() -> dict[str, Any]:
+        return {"parameters": parameters, "latency_ms": predict.latency_ms(), "batch_size": batch_size} | origin
+
+    with SplitBatches(dataset, split.store, args.seed).of_rank(ranks, batch_size, workers) as batches:
+        score_and_write(args, ranks, split, evaluator, predict, batches, facts, parameters)
 
 
-def check_config(loader: Loader) -> None:
-    """A checkpoint that was passed on without its loss or its evaluator can still be scored."""
+def network_predictor(
+    args: Namespace, ranks: Ranks, loaders: list[Loader], split: Split, evaluator: Any
+) -> NetworkPredictor:
+    """Load the networks, and spread them and the attack over --device_ids. `evaluator` is the user's own, or None."""
+    if args.device_ids and (ranks.size > 1 or not set(args.device_ids) <= set(get_cuda_device_ids())):
+        raise UserError(f"--device_ids is for one process, and the visible GPUs are {get_cuda_device_ids()}.")
+    if args.attack is not None and len(loaders) > 1:
+        raise UserError("--attack takes one --model_path, not an ensemble.")
+    nets, spec, attack = [load_network(loader, args.compile) for loader in loaders], loaders[0].spec, None
+    if args.attack is not None:
+        pipeline, batch_size = Pipeline(nets[0], precision=args.precision), loaders[0].setting("val_batch_size")
+        attack = Attack(pipeline, spec.obs_len, args.attack, batch_size, args.seed, spec.step_s)
+        attack = wrap_attack_multi_gpu(attack, args.device_ids)
+    pipelines = [ScoringPipeline(net, args.precision, evaluator=evaluator) for net in nets]
+    spread = [wrap_pipeline_multi_gpu(pipeline, args.device_ids) for pipeline in pipelines]
+    return NetworkPredictor(spread, ranks.device, partial(truths_in, split), split.spec.modes, attack, True)
+
+
+def open_model(args: Namespace, ranks: Ranks, path: str | None) -> Loader:
+    """Open a checkpoint and check its config. One that was passed on without its loss or evaluator is still scored."""
+    loader = Loader(args, ranks.device, verbose=ranks.is_main)
+    if path:
+        loader.set_resume(path)
     config = loader.config
     optional = [name for name in ("loss", "eval") if name in config.stored_classes or config.folder]
     loader.check_config([name for name in SECTIONS if name not in optional or config.class_if_found(name)])
+    return loader
 
 
-def dataset_for_all(args: Namespace, loaders: list[Loader]) -> Any:
-    """The members of an ensemble share their batches, so these hold whatever any of them reads."""
+def load_network(loader: Loader, compiled: bool) -> Any:
+    net = loader.get_model().eval().requires_grad_(False)
+    if loader.checkpoint is None and count_parameters(net):
+        raise UserError(f"{loader.network_name()} needs trained weights. Name a checkpoint with --model_path.")
+    if compiled:
+        net.compile(dynamic=True)
+    return net
+
+
+def own_evaluator(loaders: list[Loader], split: Split) -> Any:
+    """Return the config's evaluator if it has an `evaluate` of its own, whose keys then join the report."""
+    found = loaders[0].evaluator_type()
+    if found is TrajPredictionEvaluator:
+        return None
+    if found is None or len(loaders) > 1:
+        split.notes.append("the config's own evaluator was not run: it is not here, or this is an ensemble")
+        return None
+    evaluator = loaders[0].get_evaluator()
+    return evaluator if has_own_evaluate(evaluator) else None
+
+
+def shared_dataset(args: Namespace, loaders: list[Loader]) -> Any:
+    """Build the data set that an ensemble's members share. Its batches hold whatever any of them reads."""
     agents = args.agents or "focal"
     datasets = [loader.get_split(args.mode, agents=agents) for loader in loaders]  # each checks that it fits
     spec = spec_of(datasets[0])
@@ -112,59 +259,59 @@ def dataset_for_all(args: Namespace, loaders: list[Loader]) -> Any:
     return dataset
 
 
-def own_evaluators_values(
-    args: Namespace, world: World, loaders: list[Loader], batches: Batches, workers: int, notes: list[str]
-) -> dict[str, float]:
-    """What an `evaluate` of the user's own gives. It reads the network's outputs, so it takes a pass of its own."""
-    if loaders[0].evaluator_type() is TrajPredictionEvaluator:
-        return {}
-    if loaders[0].evaluator_type() is None or len(loaders) > 1:
-        notes.append("the config's own evaluator was not run: it is not here, or this is an ensemble")
-        return {}
-    evaluator = loaders[0].get_evaluator()
-    return validate_with(args, world, loaders[0], None, batches, workers) if has_own_evaluate(evaluator) else {}
-
-
-def validate_with(
-    args: Namespace, world: World, loader: Loader, loss_fn: Any, batches: Batches, workers: int
-) -> dict[str, float]:
-    return validate(
-        *(load_network(loader), loss_fn, loader.get_evaluator(), batches, world),
-        batch_size=loader.setting("val_batch_size"),
-        workers=workers,
-        precision=args.precision,
-        progress=world.is_main and not args.no_pbar,
-    )
-
-
-def score_with_own_evaluator(args: Namespace, world: World, loader: Loader, batches: Batches, workers: int) -> None:
-    """A batch that is no `Batch` has no ids or city frame that we could write, but its evaluator can score it."""
-    extras = (
-        args.submission,
-        args.baseline,
-        args.labels,
-        getattr(args, "top_k", None),
-        args.device_ids,
-        args.model_path[1:],
-    )
+def score_own_batches(args: Namespace, ranks: Ranks, loader: Loader, dataset: Any, workers: int) -> None:
+    """Write metrics.json alone, for a batch type of the user's own: it has no ids or city frame to write."""
+    extras = (args.submission, args.baseline, args.labels, args.top_k, args.device_ids, args.model_path[1:])
+    validation = Validation(dataset, loader.get_loss_fn(), loader.get_evaluator(), ranks, args.precision, args.seed)
     if args.mode == "test" or args.attack is not None or any(extras):
         raise UserError("with a batch type of its own, a config can only be scored by its evaluator, on --mode val.")
-    metrics = validate_with(args, world, loader, loader.get_loss_fn(), batches, workers)
-    if world.is_main:
-        write_json((args.output_dir or new_folder("eval")) / "metrics.json", metrics | {"scenes": len(batches)})
+    net, progress = load_network(loader, args.compile), ranks.is_main and not args.no_pbar
+    metrics = validation.run(net, loader.setting("val_batch_size"), workers, progress)
+    if ranks.is_main:
+        write_json((args.output_dir or new_folder("eval")) / "metrics.json", metrics | {"scenes": len(dataset)})
         print(table([[name, f"{value:.3f}"] for name, value in metrics.items()]))
 
 
+def provenance(args: Namespace, store: Store | None, loaders: Sequence[Loader] = ()) -> dict[str, Any]:
+    """Return the part of report.json that says what made its scores. `loaders` has one for each model."""
+    made_by = describe_program(args.command)
+    made_by["working_directory"] = str(Path.cwd())
+    made_by["models"] = [_describe_model(loader) for loader in loaders]
+    made_by["predictions"] = [describe_file(path) for path in args.predictions]
+    made_by["data"] = {
+        "features_dir": str(Path(args.features_dir).resolve()) if store else None,
+        "split": args.mode,
+        "fingerprint": store.fingerprint if store else None,
+        "labels": describe_file(args.labels) if args.labels else None,
+    }
+    members = len(loaders) + len(args.predictions)
+    return {"made_by": made_by} | ({"ensemble": members} if members > 1 else {})
+
+
+def _describe_model(loader: Loader) -> dict[str, Any]:
+    """Describe a checkpoint, and the config that was run, after any --set."""
+    checkpoint = None
+    if loader.checkpoint is not None and loader.checkpoint_path is not None:
+        training = {
+            key: loader.checkpoint[key] for key in ("run_id", "epoch", "step", "settings") if key in loader.checkpoint
+        }
+        checkpoint = describe_file(loader.checkpoint_path) | plain(training)
+    return {"checkpoint": checkpoint} | loader.config.stored()
+
+
 def main(argv: list[str] | None = None) -> None:
-    args = eval_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     args.command = sys.argv if argv is None else ["eval.py", *argv]
     if args.compile and len(args.device_ids) > 1:
         raise UserError(
             "--compile does not work with several --device_ids: each copy would run the first GPU's network. "
             "Leave out --device_ids, and start one process a GPU with python -m torch.distributed.run."
         )
-    with join(f"cuda:{args.device_ids[0]}" if args.device_ids else args.device) as world:
-        (score_files if args.predictions else score_models)(args, world)
+    with join(f"cuda:{args.device_ids[0]}" if args.device_ids else args.device) as ranks:
+        if not args.predictions:
+            score_models(args, ranks)
+        elif ranks.is_main:
+            score_files(args)
 
 
 if __name__ == "__main__":

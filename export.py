@@ -1,15 +1,34 @@
 """Write a Routecast or Lanecast model to ONNX."""
 
-from utils.flags import export_flags
+from argparse import ArgumentParser
+from pathlib import Path
+
+from utils.flags import (
+    SHIPPED_ONLY_HELP,
+    new_parser,
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser(
+        "Write a Routecast or Lanecast model to ONNX: tracks and lanes in, forecasts out.",
+        "python export.py --model_path runs/first/best.tar --output routecast.onnx",
+    )
+    add = parser.add_argument_group("files").add_argument
+    add("--model_path", required=True, metavar="CKPT")
+    add("--shipped_only", action="store_true", help=SHIPPED_ONLY_HELP)
+    add("--output", type=Path, required=True, metavar="FILE")
+    add("--masks", action="store_true", help="add the input lane_valid, for lanes that are padded to a fixed size")
+    return parser
+
 
 if __name__ == "__main__":
-    export_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+    build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import logging
 import warnings
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +36,13 @@ import torch
 
 from data.road_map import Signal
 from data.scene import Scene
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from loader import Predictor
-from models.lanecast.network import Lanecast
-from models.lanecast.portable import Portable as PortableLanecast
+from models.lanecast import Lanecast
+from models.lanecast.portable import PortableLanecast
 from models.portable import axis_of, onnx_inputs, padded
 from models.routecast.network import Routecast
-from models.routecast.portable import Portable as PortableRoutecast
+from models.routecast.portable import PortableRoutecast
 from utils.errors import UserError, run_script
 from utils.files import atomic
 
@@ -74,6 +93,7 @@ def _inputs(net: Lanecast | Routecast, scene: Scene, masks: bool) -> dict[str, n
 
 
 def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool = False) -> float:
+    """Return the largest distance between ONNX Runtime's forecast of a scene and PyTorch's."""
     import onnxruntime
 
     inputs = _inputs(predictor.net, scene, masks)
@@ -90,7 +110,7 @@ def disagreement_m(path: Path, predictor: Predictor, scene: Scene, masks: bool =
 
 
 def _with_signals(scene: Scene) -> Scene:
-    """A synthetic scene has none, so its pieces are given each state in turn."""
+    """Give a synthetic scene's lane pieces each state of a signal in turn, if its data set has signals."""
     if not scene.spec.has_signals:
         return scene
     state = np.arange(len(scene.lanes.xy)) % len(Signal)
@@ -98,7 +118,7 @@ def _with_signals(scene: Scene) -> Scene:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = export_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"exporting needs more packages: pip install {' '.join(missing)}")
     if args.output.suffix.lower() != ".onnx":

@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PACKAGES = ("config", "data", "evaluation", "loader", "models", "training", "utils")
+PACKAGES = ("config", "data", "evaluation", "loader", "models", "utils")
 SCRIPTS = ("compare", "demo", "eval", "export", "preprocess", "train", "visualize")
 _IMPORT = re.compile(rf"^(\s*from )((?:{'|'.join(PACKAGES)})[. ])", re.MULTILINE)
 _GENERATED = {
@@ -29,7 +29,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'lanecast' has no attribute {name!r}")
     return getattr(import_module(f"lanecast.{_HOMES[name]}"), name)
 ''',
-    "__main__.py": "from lanecast.utils.cli import main\n\nraise SystemExit(main())\n",
+    "__main__.py": "from lanecast.utils.flags import run_command\n\nrun_command()\n",
 }
 
 

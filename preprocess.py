@@ -1,25 +1,74 @@
-"""A data set's raw files, long recordings or synthetic scenes, to a feature store."""
+"""Read a data set's raw files, long recordings or synthetic scenes into a feature store."""
 
-from utils.flags import preprocess_flags
+from argparse import ArgumentParser
+from pathlib import Path
+
+from utils.flags import (
+    SPLITS,
+    add_recording_flags,
+    at_least,
+    new_parser,
+    share,
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser(
+        "Read Argoverse, Waymo, ETH/UCY, recordings or your own data into a feature store. If stopped, it can go on.",
+        "python preprocess.py --data_dir ~/argoverse2 --save_dir features/av2",
+        "python preprocess.py --tracks drive.csv --lanes roads.geojson --data_ver av2 --mode val --save_dir own",
+    )
+    group = parser.add_argument_group("input")
+    source = group.add_mutually_exclusive_group(required=True).add_argument
+    source("--data_dir", type=Path, metavar="RAW", help="the download's root, or with --mode one split's folder")
+    source("--tracks", nargs="+", default=[], type=Path, metavar="FILE", help="your own recordings, as CSV or Parquet")
+    source("--synthetic", type=at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
+    add = group.add_argument
+    add("--data_ver", metavar="NAME", help="av1, av2, eth_ucy, waymo or your own file.py:SPEC; default: by the files")
+    add("--convention", metavar="NAME", help="ETH/UCY: A (the default) or B; Waymo: marginal or interactive")
+    add("--mode", choices=SPLITS, help="only this split; default: every one found")
+    add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
+    add("--small", action="store_true", help="only the first 1,024 scenes of each split")
+    add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write so much of its streets as val")
+    add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
+    add_recording_flags(parser, "cut a scene every N steps; default: one a second")
+    add = parser.add_argument_group("synthetic scenes").add_argument
+    add("--seed", type=at_least(0), default=0, help="default: %(default)s")
+    add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
+    add = parser.add_argument_group("output").add_argument
+    add("--save_dir", type=Path, required=True, metavar="DIR", help="gets a folder for each split")
+    add("--overwrite", action="store_true", help="replace real scenes there by fewer, or by synthetic ones")
+    add("--workers", type=at_least(0), metavar="N", help="processes; default: one a core")
+    add("--no_pbar", action="store_true", help="no progress bars")
+    return parser
+
 
 if __name__ == "__main__":
-    preprocess_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+    build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import sys
 from argparse import Namespace
 from collections.abc import Mapping
 from typing import cast
 
-from data.readers.folders import split_folders
-from data.readers.recognise import SENSOR_LOG_FILES, first_files, named_spec, reader_of, recognise
-from data.readers.set_aside import set_aside
-from data.readers.source import FirstScenes, Source
+from joblib import cpu_count
+
+from data.readers.source import (
+    SENSOR_LOG_FILES,
+    FirstScenes,
+    Source,
+    first_files,
+    named_spec,
+    reader_of,
+    recognise,
+    set_aside,
+    split_folders,
+)
 from data.spec import AV2, SPECS, find_spec, steps_in
-from data.store.manifest import SMALL_SCENES
+from data.store import SMALL_SCENES
 from data.store.writer import check_folder, write_store
-from data.synthetic.source import Synthetic, synthetic_splits
+from data.synthetic import Synthetic, synthetic_splits
 from utils.errors import UserError, run_script, some
-from utils.runtime import usable_cores
 
 DEFAULT_STRIDE_S = 1.0
 
@@ -47,7 +96,7 @@ def raw_sources(args: Namespace) -> Mapping[str, Source]:
 
 
 def has_recordings(args: Namespace) -> bool:
-    """Sensor logs are recognised by their files, unless the user's own reader is to read them."""
+    """Whether the input is recordings. Sensor logs are known by their files, unless a user's reader is named."""
     if args.data_dir is None:
         return bool(args.tracks)
     is_shipped = args.data_ver is None or args.data_ver in SPECS
@@ -57,8 +106,7 @@ def has_recordings(args: Namespace) -> bool:
 
 
 def recording_sources(args: Namespace) -> Mapping[str, Source]:
-    from data.recordings.sensor_log import logs_in  # these need pandas, which is slow to load
-    from data.recordings.source import RecordingSplit
+    from data.recordings import RecordingSplit, logs_in
 
     if args.tracks and not (args.mode and args.data_ver):
         raise UserError("--tracks needs --mode, for the split to write, and --data_ver, for the rate and the horizons.")
@@ -87,7 +135,7 @@ def download_sources(args: Namespace) -> Mapping[str, Source]:
 
 
 def write_raw_files(args: Namespace) -> None:
-    from data.synthetic.raw import write_raw  # the only part that needs pandas
+    from data.synthetic import write_raw
 
     if not args.synthetic or (args.save_dir.is_dir() and any(args.save_dir.iterdir())):
         raise UserError("--raw needs --synthetic N, and a --save_dir that is new or empty.")
@@ -108,13 +156,13 @@ def refuse_idle_flags(args: Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = preprocess_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     refuse_idle_flags(args)
     if args.raw:
         write_raw_files(args)
         return 0
     sources = synthetic_sources(args) if args.synthetic else raw_sources(args)
-    workers = usable_cores() if args.workers is None else args.workers
+    workers = cpu_count() if args.workers is None else args.workers
     if args.set_aside:
         if "train" not in sources:
             raise UserError(f"--set_aside divides a split named train, and there is only {some(sources)}.")

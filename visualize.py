@@ -1,31 +1,65 @@
 """Draw scenes and their forecasts."""
 
-from utils.flags import visualize_flags
+from argparse import ArgumentParser
+from pathlib import Path
+
+from utils.flags import (
+    SHIPPED_ONLY_HELP,
+    SPLITS,
+    add_recording_flags,
+    at_least,
+    new_parser,
+    positive,
+)
+
+
+def build_parser() -> ArgumentParser:
+    parser = new_parser(
+        "Draw a scene and its forecasts. No display is needed.",
+        "python visualize.py --features_dir features/av1 --worst 3 --predictions ours.parquet --output worst.png",
+        "python visualize.py --recording drive.csv --lanes roads.geojson --model_path best.tar --output drive.gif",
+    )
+    group = parser.add_argument_group("scene")
+    group.add_argument("--features_dir", type=Path, metavar="DIR", help="what preprocess.py wrote")
+    group.add_argument("--mode", choices=SPLITS, default="val", help="default: %(default)s")
+    add = group.add_mutually_exclusive_group(required=True).add_argument
+    add("--scene", metavar="ID")
+    add("--worst", type=at_least(1), metavar="N", help="the scenes with the first file's highest minfde_k")
+    add("--recording", metavar="ID", help="animate one of the features' recordings; or a log's folder, or a table")
+    add = add_recording_flags(parser, "show every Nth scene; default: 100 at the most")
+    add("--model_path", metavar="CKPT", help="forecast every agent with this, in place of --predictions")
+    add("--shipped_only", action="store_true", help=SHIPPED_ONLY_HELP)
+    add = parser.add_argument_group("figure").add_argument
+    add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
+    add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")
+    add("--titles", nargs="+", default=[], metavar="TEXT", help="one for each file; default: its path")
+    add("--title", metavar="TEXT", help="above all panels, or '' for none; default: the scene's id")
+    add("--no_errors", action="store_false", dest="errors", help="do not say how far off each forecast is")
+    add("--inches", type=positive, default=6, metavar="WIDTH", help="of a panel; default: %(default)s")
+    add("--zoom", type=positive, default=1, metavar="TIMES", help="2 is closer and 0.5 wider; default: %(default)s")
+    add("--heading_up", action="store_true", help="turn the scene so that the focal agent heads up")
+    add("--other_modes", type=at_least(0), default=3, metavar="N", help="of each other agent; default: %(default)s")
+    add("--world_panels", type=at_least(1), default=0, metavar="N", help="a panel each for a joint file's N worlds")
+    return parser
+
 
 if __name__ == "__main__":
-    visualize_flags().parse_args()  # --help and typing mistakes answer before the slow imports
+    build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import math
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from data.recordings.recording import read_recording
-from data.recordings.source import RECORDINGS
-from data.scene import Scene
+from data.readers.tracks import with_pair_as_targets
+from data.recordings import RECORDINGS, read_recording
+from data.scene import Scene, crop
 from data.store import Store
-from data.tracks import with_pair_as_targets
-from data.window import crop
-from evaluation.animation import GIF_FRAMES as GIF_FRAMES  # released names
-from evaluation.animation import LAST_FRAME_MS as LAST_FRAME_MS
-from evaluation.animation import save_recording, save_scene
-from evaluation.from_files import is_interactive, open_predictions
 from evaluation.metrics.displacement import Displacement
-from evaluation.plot import Panel, draw
+from evaluation.plot import Panel, draw, save_recording, save_scene
 from evaluation.predictions import PredictionFile
 from evaluation.scores import Scores
-from evaluation.split import Split
+from evaluation.split import Split, is_interactive, open_predictions
 from loader import Predictor
 from utils.errors import UserError, nearest, run_script
 from utils.files import atomic, file_name
@@ -51,7 +85,7 @@ def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> l
 
 
 def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> None:
-    """The options are those of `draw`."""
+    """Draw a scene into a picture, or a GIF. The options are those of `draw`."""
     with atomic(path) as scratch:
         if path.suffix.lower() == ".gif":
             save_scene(scene, panels, scratch, options)
@@ -60,7 +94,7 @@ def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> N
 
 
 def with_its_map(store: Store, scene_id: str) -> Scene:
-    """The whole map holds the lanes' boundaries and marks. A store that lacks it can still be drawn."""
+    """Read a scene with its whole map, for the lanes' boundaries and marks, if the store has that."""
     scene = store.find(scene_id)
     try:
         return store.view(whole_map=True).find(scene_id)
@@ -69,8 +103,8 @@ def with_its_map(store: Store, scene_id: str) -> Scene:
         return scene
 
 
-class Forecasts:
-    """Those of the prediction files, or of the model, with a title each."""
+class TitledForecasts:
+    """The forecasts to draw, from prediction files or from a model, with a title each."""
 
     def __init__(self, args: Namespace) -> None:
         if args.model_path and args.predictions:
@@ -87,7 +121,7 @@ class Forecasts:
             )
 
     def with_panels(self, scene: Scene) -> tuple[Scene, list[Panel]]:
-        """The scene is cropped to what the forecasts saw."""
+        """Return the scene, cropped to what the forecasts saw, and a panel for each forecast."""
         if self.predictor:
             forecasts = [self.predictor.predict(scene)]
             scene = crop(scene, *self.predictor.horizon)
@@ -99,7 +133,7 @@ class Forecasts:
 
 
 def scenes_in_store(args: Namespace) -> dict[int, Scene]:
-    """Those of the recording that are shown, by the step of their present."""
+    """Read the scenes that were cut from a recording, by the step of their present."""
     store = Store(args.features_dir / args.mode)
     if store.variant != RECORDINGS:
         raise UserError(f"{store.folder} was not cut from recordings. Name one of its scenes with --scene.")
@@ -111,7 +145,7 @@ def scenes_in_store(args: Namespace) -> dict[int, Scene]:
 
 
 def scenes_in_file(args: Namespace, predictor: Predictor | None) -> dict[int, Scene]:
-    """Likewise, from the recording's start to its end."""
+    """Cut scenes from a recording's file, from its start to its end, by the step of their present."""
     if predictor is None or predictor.spec is None or not Path(args.recording).exists():
         raise UserError("--recording takes an id with --features_dir; or a log's folder or a table, with --model_path.")
     recording = read_recording(Path(args.recording), args.lanes or (), args.clock_hz, predictor.spec.step_s)
@@ -128,7 +162,7 @@ def _shown(frames: Any, stride: int | None) -> Any:
     return frames[::stride]
 
 
-def animate_recording(args: Namespace, forecasts: Forecasts, options: dict[str, Any]) -> None:
+def animate_recording(args: Namespace, forecasts: TitledForecasts, options: dict[str, Any]) -> None:
     scenes = scenes_in_store(args) if args.features_dir else scenes_in_file(args, forecasts.predictor)
     frames = [(now, *forecasts.with_panels(scene)) for now, scene in scenes.items()]
     with atomic(args.output) as scratch:
@@ -136,7 +170,7 @@ def animate_recording(args: Namespace, forecasts: Forecasts, options: dict[str, 
     print(args.output)
 
 
-def draw_scenes(args: Namespace, forecasts: Forecasts, options: dict[str, Any]) -> None:
+def draw_scenes(args: Namespace, forecasts: TitledForecasts, options: dict[str, Any]) -> None:
     store = Store(args.features_dir / args.mode)
     scene_ids = worst_scenes(store, forecasts.files, args.worst) if args.worst else [args.scene]
     for rank, scene_id in enumerate(scene_ids, 1):
@@ -161,10 +195,10 @@ def check_flags(args: Namespace) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    args = visualize_flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     check_flags(args)
     options = {name: getattr(args, name) for name in _OPTIONS}
-    (animate_recording if args.recording else draw_scenes)(args, Forecasts(args), options)
+    (animate_recording if args.recording else draw_scenes)(args, TitledForecasts(args), options)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import torch
 from benchmarks import compile_rows, data_rows, every_model, host_rows, model_rows, recording_rows, scale, waymo_rows
 from benchmarks.scenes import load_corpora
 from benchmarks.timing import Timer, name_hardware
-from utils.distributed import choose_device
+from utils.devices import choose_device
 from utils.errors import run_script
-from utils.runtime import keep_freed_memory
+from utils.processes import keep_freed_memory
 
 GROUPS = ("data", "speed", "models", "stalls", "host", "options", "compile", "sizes", "scale", "waymo", "recordings")
 

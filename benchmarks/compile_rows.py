@@ -9,8 +9,7 @@ from torch._dynamo.utils import counters
 from benchmarks.model_rows import PLAIN, SCENES, Contestant, batches_of, some_scenes
 from benchmarks.scenes import Corpus
 from benchmarks.timing import Timer, show
-from loader.batches import Batches
-from loader.sampler import Progress, Sampler
+from loader.batches import Batches, Progress, Sampler
 
 _TIMED_STEPS = 2
 
@@ -30,7 +29,7 @@ def training(name: str, corpus: Corpus, timer: Timer, device: torch.device) -> N
     vars(compiled.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
     copies = -(-_TIMED_STEPS * size // len(corpus.store))
     data = Batches([compiled.loader.get_split("val", training=True)] * copies, 0)
-    with data.stream(Sampler(data.sizes(), 0, size).shares(Progress(), 1), device, workers=0) as stream:
+    with data.stream(Sampler(data.sizes(), 0, size).rank_batches(Progress(), 1), device, workers=0) as stream:
         epoch = [batch for _, (batch,) in stream]
 
     counters.clear()

@@ -12,12 +12,11 @@ from benchmarks.model_rows import Contestant, batches_of, peak_mb
 from benchmarks.timing import name_hardware, seconds
 from data.scene import Scene
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.report import table
-from loader.sampler import Share
+from loader.batches import RankBatch
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError, run_script, some
-from utils.memory import OutOfMemory
 
 MODELS = {
     "av1": ["routecast", "routecast_joint", "routecast_large", "lanecast", "lanecast_large", "simpl", "hivt_64"],
@@ -59,7 +58,7 @@ def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> R
         one.step.compile()
     with torch.backends.cudnn.flags(enabled=not _has_recurrent_layer(one), allow_tf32=False):
         for _ in range(_WARM_UP_STEPS if compiled else 1):
-            losses, _ = one.step.backward(Share([[]], [1.0], 0, 0.0), [batch], 0)
+            losses = one.step(RankBatch([[]], [1.0], 0, 0.0), [batch], 0, update=False).losses
     gradient = torch.cat([p.grad.flatten() for p in one.net.parameters() if p.grad is not None])
     return Result(xy.cpu(), losses["loss"].cpu(), gradient.cpu())
 
@@ -92,7 +91,7 @@ def speed_of(one: Contestant, scenes: list[Scene], compiled: bool) -> list[str]:
         for _ in range(_WARM_UP_STEPS):
             seconds(train)
         training_s = seconds(train)
-    except (OutOfMemory, torch.OutOfMemoryError):
+    except torch.OutOfMemoryError:
         return ["", "", "too little: lower --batch_size"]
     rates = [f"{len(scenes) / step_s:,.0f} a second" for step_s in (training_s, inference_s)]
     return [*rates, f"{memory_mb:,.0f} MB"]

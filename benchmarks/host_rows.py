@@ -12,9 +12,7 @@ from benchmarks import scoring_rows
 from benchmarks.scenes import Corpus
 from benchmarks.timing import Timer, show, spread
 from data.dataset import SceneDataset
-from loader.batches import Batches
-from loader.data_workers import from_workers
-from loader.sampler import Progress, Sampler
+from loader.batches import Batches, Progress, Sampler, from_workers
 
 _BATCH_SIZE = 32
 _BATCHES = 30  # that are timed, in each repeat
@@ -29,7 +27,7 @@ def run(corpora: dict[str, Corpus], timer: Timer) -> None:
 def receiving(name: str, corpus: Corpus, timer: Timer) -> None:
     """Against PyTorch's own way, in which each tensor travels by itself."""
     data = Batches([SceneDataset(str(corpus.store.folder))] * -(-_BATCH_SIZE // len(corpus.store)), 0)
-    endless = partial(Sampler(data.sizes(), 0, _BATCH_SIZE).shares, Progress(), 10**6)
+    endless = partial(Sampler(data.sizes(), 0, _BATCH_SIZE).rank_batches, Progress(), 10**6)
     theirs = iter(DataLoader(data, batch_size=None, sampler=endless(), num_workers=1, collate_fn=tuple))
     with from_workers(data, endless(), workers=1) as ours:
         _, *turns = [(_cpu_ms(theirs), _cpu_ms(ours)) for _ in range(1 + timer.repeats)]

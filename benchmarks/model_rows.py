@@ -16,11 +16,10 @@ from data.batch import Batch
 from data.collate import batch_of
 from data.scene import Scene
 from loader import Loader
-from loader.batches import Batches
-from loader.pipeline import run_network
-from loader.sampler import Progress, Sampler, Share
-from training.step import Step
-from utils.distributed import World
+from loader.batches import Batches, Progress, RankBatch, Sampler
+from loader.predictor import run_network
+from train import Step
+from utils.distributed import Ranks
 from utils.tensors import to_device
 
 SCENES, TRAINING_BATCH = 6, 3
@@ -42,7 +41,7 @@ class Contestant:
         )
         self.net = self.loader.get_model()
         optimizer = self.loader.get_optimizer(self.net)
-        self.step = Step(self.net, self.loader.get_loss_fn(), optimizer, World(device), precision, 0)
+        self.step = Step(self.net, self.loader.get_loss_fn(), optimizer, Ranks(device), precision, 0)
 
     @torch.no_grad()
     def infer(self, batches: list[Batch]) -> list[torch.Tensor]:
@@ -55,7 +54,7 @@ class Contestant:
     def train(self, batches: list[Batch]) -> None:
         self.net.train()
         for batch in batches:
-            self.step(Share([[]], [1.0], 0, 0.0), [batch], 0)
+            self.step(RankBatch([[]], [1.0], 0, 0.0), [batch], 0)
 
 
 def batches_of(scenes: list[Scene], size: int, device: torch.device, agents: str = "all") -> list[Batch]:
@@ -130,11 +129,11 @@ def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> No
         contestant = Contestant("lanecast", name, device)
         vars(contestant.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
         data = Batches([contestant.loader.get_split("val", training=True)] * -(-32 // len(corpus.store)), 0)
-        with data.stream(Sampler(data.sizes(), 0, 32).shares(Progress(), 10**6), device, workers=1) as stream:
+        with data.stream(Sampler(data.sizes(), 0, 32).rank_batches(Progress(), 10**6), device, workers=1) as stream:
             waited, worked = np.zeros((2, timer.repeats + 1))
             for number in range(10 * len(waited)):
-                asked, item, given = time.perf_counter(), next(stream), time.perf_counter()
-                float(contestant.step(*item, number).grad_norm)
+                asked, (rank_batch, batches), given = time.perf_counter(), next(stream), time.perf_counter()
+                float(contestant.step(rank_batch, batches, number).grad_norm)
                 waited[number // 10] += given - asked
                 worked[number // 10] += time.perf_counter() - given
         share = 100 * (waited / worked)[1:]

@@ -7,10 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from data.batch import Batch
 from loader import Loader
-from loader.sampler import Share
-from training.step import Step
+from loader.batches import RankBatch
+from train import Step
 from utils.devices import as_on_a_gpu
-from utils.distributed import World
+from utils.distributed import Ranks
 from utils.tensors import to_device
 
 _WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal")
@@ -40,13 +40,13 @@ class OperatorCount(TorchDispatchMode):
 
 def count_operators(loader: Loader, batch: Batch) -> OperatorCount:
     model, batch = loader.get_model(), to_device(batch, loader.device)
-    step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), World(loader.device), "fp32", 0)
-    share = Share([list(range(len(batch)))], [1.0], 0, 0.0)
+    step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), Ranks(loader.device), "fp32", 0)
+    rank_batch = RankBatch([list(range(len(batch)))], [1.0], 0, 0.0)
     with as_on_a_gpu():
-        step(share, [batch], 0)  # the first step also creates the optimiser's state
+        step(rank_batch, [batch], 0)  # the first step also creates the optimiser's state
         with OperatorCount() as backward:
-            step.backward(share, [batch], 1)
+            step(rank_batch, [batch], 1, update=False)
         with OperatorCount() as count:
-            step(share, [batch], 1)
+            step(rank_batch, [batch], 1)
     count.update_calls = count.calls - backward.calls
     return count

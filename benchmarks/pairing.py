@@ -28,10 +28,12 @@ def draw_ends(mixture: Mixture, draws: int) -> Tensor:
     """[draws, targets, 2], in each target's frame."""
     target = torch.arange(len(mixture.mean))
     component = torch.multinomial(mixture.log_weight.exp(), draws, replacement=True).T
-    mean, scale, course = (values[target, component, -1] for values in (mixture.mean, mixture.scale, mixture.course))
+    mean, scale, direction = (
+        values[target, component, -1] for values in (mixture.mean, mixture.scale, mixture.direction)
+    )
     chi_square = torch.distributions.Chi2(DEGREES_OF_FREEDOM).sample((*component.shape, 1))
     student_t = torch.randn_like(mean) / (chi_square / DEGREES_OF_FREEDOM).sqrt()
-    return mean + from_axes(student_t * scale, course)
+    return mean + from_axes(student_t * scale, direction)
 
 
 def cluster(ends: Tensor, worlds: int) -> Tensor:

@@ -11,13 +11,12 @@ from torch.nn import functional as F
 
 from data.batch import first_rows
 from models.base import Tensors
-from models.simpl.features import Tokens, relative_poses
-from models.simpl.network import Simpl
+from models.simpl import Simpl, SimplInputs, relative_poses
 from utils.geometry import frame_of
 
 
 class PlainSimpl(Simpl):
-    def forward(self, tokens: Tokens) -> Tensors:
+    def forward(self, tokens: SimplInputs) -> Tensors:
         fusion: Any = self.fusion_net
         agents, lanes = fusion.proj_actor(self._agents(tokens.agents)), fusion.proj_lane(self._lanes(tokens.lanes))
         agent_pose, lane_pose = tokens.pose.split([len(agents), len(lanes)])

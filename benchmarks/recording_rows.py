@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Timer, show
-from data.recordings import Recording
-from data.recordings.sensor_log import logs_in
+from data.recordings import Recording, logs_in
 from loader import Loader, Predictor
 from utils.errors import UserError
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from benchmarks.scenes import Corpus
 from benchmarks.timing import show
 from data.store import MANIFEST, Store
+from utils.classes import ROOT
 from utils.errors import UserError
-from utils.resolve import ROOT
 
 SMALL, LARGE, OPENED = 4_000, 40_000, 200_000
 _TINY = "net.d_embed=16 net.d_token=8 net.d_hidden=8 net.n_lanes=4 net.n_agents=2 net.n_propose=1 net.n_refine=0"

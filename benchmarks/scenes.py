@@ -10,8 +10,7 @@ from data.readers.argoverse import RawSplit, find_splits
 from data.scene import Lanes, Scene
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.raw import write_raw
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic, write_raw
 
 _MOST_SCENES = 1024
 

@@ -10,13 +10,11 @@ from typing import Any
 from benchmarks.data_rows import size_kb
 from benchmarks.scale import measure
 from benchmarks.timing import Timer, show
-from data.readers.tfrecord import check_of, read_record, record_starts
-from data.readers.waymo.download import WaymoSplit
-from data.readers.waymo.messages import FIELDS, Scenario
+from data.readers.waymo import WaymoSplit
+from data.readers.waymo_format import FIELDS, Field, Scenario, check_of, declare, read_record, record_starts
 from data.spec import WAYMO
 from data.store.writer import write_store
 from utils.errors import UserError
-from utils.messages import Field, declare
 
 SHORT, LONG = 64, 640  # scenarios in a shard
 _SHARD = "validation.tfrecord"

@@ -7,10 +7,8 @@ from data.dataset import DatasetSettings
 from data.shared_keys import shared_keys
 from data.spec import AV1, AV2, ETH_UCY, WAYMO
 from evaluation.evaluator import EvalSettings
-from utils.moved import moved_names
-from utils.opt_settings import OptSettings
+from utils.optimizer import OptSettings
 
-__getattr__ = moved_names(__name__)
 Section = dict[str, Any]
 
 

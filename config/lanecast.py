@@ -1,7 +1,7 @@
 """What the Lanecast model's configs share: its two sizes, each with a recipe."""
 
 from config.base import Av2, Base
-from models.lanecast.settings import LanecastLossSettings, LanecastSettings
+from models.lanecast import LanecastLossSettings, LanecastSettings
 
 
 class LanecastAv1(Base):
@@ -15,8 +15,8 @@ class LanecastAv1(Base):
         "bend": 0.012,
         "thin_partial": True,
     }
-    net = {"network": "models.lanecast.network:Lanecast"} | LanecastSettings.defaults()
-    loss = {"loss_fn": "models.lanecast.loss:LanecastLoss"} | LanecastLossSettings.defaults()
+    net = {"network": "models.lanecast:Lanecast"} | LanecastSettings.defaults()
+    loss = {"loss_fn": "models.lanecast:LanecastLoss"} | LanecastLossSettings.defaults()
     opt = Base.opt | {
         "opt": "muon",
         "init_lr": 8e-3,

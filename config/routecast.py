@@ -16,7 +16,7 @@ class RoutecastAv1(Base):
         "thin_partial": True,
     }
     net = {"network": "models.routecast.network:Routecast"} | RoutecastSettings.defaults()
-    loss = {"loss_fn": "models.routecast.loss:RoutecastLoss"} | RoutecastLossSettings.defaults()
+    loss = {"loss_fn": "models.routecast.network:RoutecastLoss"} | RoutecastLossSettings.defaults()
     opt = Base.opt | {
         "opt": "muon",
         "init_lr": 6e-3,
@@ -100,4 +100,4 @@ def joint_net(marginal: Section, spec: Spec) -> Section:
 
 
 def joint_loss(marginal: Section) -> Section:
-    return JointLossSettings.defaults() | marginal | {"loss_fn": "models.routecast.loss:JointLoss"}
+    return JointLossSettings.defaults() | marginal | {"loss_fn": "models.routecast.joint:JointLoss"}

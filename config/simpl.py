@@ -1,12 +1,12 @@
 """What SIMPL's configs share: its authors' sizes and recipe."""
 
 from config.base import Av2, Base
-from models.simpl.settings import SimplLossSettings, SimplSettings
+from models.simpl import SimplLossSettings, SimplSettings
 
 
 class SimplAv1(Base):
-    net = {"network": "models.simpl.network:Simpl"} | SimplSettings.defaults()
-    loss = {"loss_fn": "models.simpl.loss:SimplLoss"} | SimplLossSettings.defaults()
+    net = {"network": "models.simpl:Simpl"} | SimplSettings.defaults()
+    loss = {"loss_fn": "models.simpl:SimplLoss"} | SimplLossSettings.defaults()
     opt = Base.opt | {"scheduler": "polyline", "milestones": [0, 5, 35, 40], "values": [1e-4, 1e-3, 1e-3, 1e-4]}
     recipe = {"train_epoches": 50, "train_batch_size": 4, "val_batch_size": 4, "data_aug": True}
 

@@ -8,26 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batch import Batch, Paths
-from data.links import links_of
-from data.map_batch import collate_maps
+from data.batch import Batch, Paths, collate_maps
+from data.map_builder import links_of
 from data.scene import Scene, Tracks, select_agents
 from data.vocabulary import Role
-from utils.padding import numbered, pad
+from utils.tensors import numbered, pad
 
 
 class Sample(NamedTuple):
+    """A scene, and the rows of the agents to predict in it."""
+
     scene: Scene
     targets: np.ndarray  # the agents whose futures are asked for, rising from the focal agent's 0
 
 
 def batch_of(scenes: Sequence[Scene], agents: str = "all") -> Batch:
-    """`agents` says whose futures are asked for."""
+    """Collate scenes. `agents` says whose futures are asked for."""
     return collate([Sample(scene, select_agents(scene, agents)) for scene in scenes])
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    """The batch has the whole map, and the source's details that come with it, if every scene does."""
+    """Pad samples into a `Batch`. It has the whole map, and the source's details, if every scene does."""
     scenes = [sample.scene for sample in samples]
     tracks = [scene.tracks for scene in scenes]
     lanes = [scene.lanes for scene in scenes]
@@ -92,7 +93,7 @@ def _with_details(paths: Paths, scenes: Sequence[Scene], steps: slice) -> Paths:
 
 
 def _series(tracks: Sequence[Tracks], name: str, steps: slice) -> Tensor | None:
-    """None if no scene has this field. A scene that lacks what others have gets zeros."""
+    """Pad one field of the tracks, with zeros for a scene that lacks it. None if no scene has it."""
     arrays = [getattr(one, name) for one in tracks]
     example = next((array for array in arrays if array is not None), None)
     if example is None:
@@ -104,7 +105,7 @@ def _series(tracks: Sequence[Tracks], name: str, steps: slice) -> Tensor | None:
 
 
 def _seconds_from_now(scene: Scene) -> np.ndarray:
-    """[steps], by the source's clock where it is known, and else by the data set's rate."""
+    """Return each step's time from now, [steps], by the source's clock if known, else by the data set's rate."""
     now = scene.obs_len - 1
     by_rate = (np.arange(scene.spec.steps) - now) * scene.spec.step_s
     if scene.timestamps_s is None:

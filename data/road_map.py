@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from utils.printing import described, shapes
+from utils.arrays import described, shapes
 
 ABSENT = -1  # in place of a row or a point number that does not exist
 
@@ -82,7 +82,7 @@ class Lines:
     xyz: np.ndarray  # [points, 3] float64, in the city frame; z is NaN where the source has none
 
     def points(self, line: int) -> np.ndarray:
-        """[points, 3]."""
+        """Return one line's points: [points, 3]."""
         return self.xyz[self.offsets[line] : self.offsets[line + 1]]
 
 
@@ -116,12 +116,12 @@ class RoadMap:
         return described(self, f"of {len(self.elements.ids)} elements", lines)
 
     def line(self, element: int, part: Part) -> np.ndarray | None:
-        """The points of one of an element's lines, [points, 3], or None if the source does not give it."""
+        """Return the points of one of an element's lines, [points, 3], or None if the source does not give it."""
         found = np.flatnonzero((self.lines.element == element) & (self.lines.part == part))
         return self.lines.points(found[0]) if len(found) else None
 
     def part_of_city(self, chosen: np.ndarray) -> "RoadMap":
-        """The elements in these rows, which must rise, with all that they own."""
+        """Take the elements in these rows, which must rise, with all that they own."""
         new_row = np.full(len(self.elements.ids) + 1, ABSENT, np.int32)  # the spare entry maps ABSENT to itself
         new_row[chosen] = np.arange(len(chosen))
 
@@ -150,3 +150,23 @@ def _take_lines(lines: Lines, rows: np.ndarray) -> Lines:
     offsets = np.append(0, counts.cumsum()).astype(np.int32)
     points = np.arange(offsets[-1]) + np.repeat(starts - offsets[:-1], counts)
     return Lines(lines.element[rows], lines.part[rows], lines.mark[rows], offsets, lines.xyz.take(points, 0))
+
+
+@dataclass(frozen=True)
+class DrivableRaster:
+    """A city's drivable area as a picture, which is how Argoverse 1 gives it."""
+
+    drivable: np.ndarray  # [rows, columns] of bool
+    city_to_cell: np.ndarray  # [3, 3]: takes a city's (x, y, 1) to a cell's (column, row, 1)
+
+    def contains(self, xy: np.ndarray) -> np.ndarray:
+        """Whether points in the city frame are drivable: [..., 2] -> [...].
+
+        As in the official scorer, points are first rounded to whole metres, and row 0 and column 0 lie outside.
+        """
+        cell = np.trunc(np.round(xy) @ self.city_to_cell[:2, :2].T + self.city_to_cell[:2, 2])
+        column, row = cell[..., 0], cell[..., 1]
+        rows, columns = self.drivable.shape
+        inside = (row > 0) & (row < rows) & (column > 0) & (column < columns)
+        inside[inside.copy()] = self.drivable[row[inside].astype(int), column[inside].astype(int)]
+        return inside

@@ -1,8 +1,7 @@
-"""The one record that every source is read into."""
+"""The one record that every source is read into, and the ways to choose its agents and its steps."""
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -14,9 +13,8 @@ import numpy as np
 from data.road_map import RoadMap, Signal
 from data.spec import SPECS, Spec, find_spec
 from data.vocabulary import AGENT_CHOICES, PIECE_POINTS, Flag, Kind, Role
+from utils.arrays import by_shapes, described, last_seen
 from utils.errors import UserError, nearest
-from utils.masks import last_seen
-from utils.printing import by_shapes, described
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -53,11 +51,12 @@ class Tracks:
     def __post_init__(self) -> None:
         if self.xy.shape != (len(self.ids), self.valid.shape[1], 2):
             raise ValueError(f"xy is {self.xy.shape} for {len(self.ids)} tracks with a mask of {self.valid.shape}")
-        for name in DETAILS:  # a program may change the agents or the steps without knowing of these fields
+        for name in DETAILS:
             values = getattr(self, name)
             if values is not None and values.shape[:2] != self.valid.shape[: values.ndim]:
-                warnings.warn(f"{name} is {values.shape} for tracks of {self.valid.shape}; left out", stacklevel=3)
-                object.__setattr__(self, name, None)
+                raise ValueError(
+                    f"{name} is {values.shape} for tracks of {self.valid.shape}. Change it too, or give None"
+                )
 
     __repr__ = by_shapes
 
@@ -66,7 +65,7 @@ class Tracks:
         return replace(self, **{name: value[index] for name, value in values.items() if value is not None})
 
     def last_seen(self, obs_len: int) -> np.ndarray:
-        """Each agent's last observed position: [agents, 2]."""
+        """Return each agent's last observed position: [agents, 2]."""
         step = last_seen(self.valid[:, :obs_len])
         return self.xy[np.arange(len(step)), step]
 
@@ -90,7 +89,7 @@ class Lanes:
     __repr__ = by_shapes
 
     def around(self, origin: np.ndarray, pieces: np.ndarray, core: int) -> Lanes:
-        """Some pieces of a city's lanes, measured from a scene's origin."""
+        """Take some pieces of a city's lanes, measured from a scene's origin."""
         place = np.full(len(self.xy), -1, np.int32)
         place[pieces] = np.arange(len(pieces))
         links = place.take(self.links.take(np.flatnonzero(place.take(self.links[:, 0]) >= 0), 0))
@@ -123,8 +122,7 @@ class Scene:
             object.__setattr__(self, "spec", find_spec(self.data_ver))
             object.__setattr__(self, "data_ver", self.spec.name)
         if self.timestamps_s is not None and len(self.timestamps_s) != self.spec.steps:
-            warnings.warn(f"{len(self.timestamps_s)} timestamps for {self.spec.steps} steps; left out", stacklevel=3)
-            object.__setattr__(self, "timestamps_s", None)
+            raise ValueError(f"there are {len(self.timestamps_s)} timestamps_s for {self.spec.steps} steps")
 
     def __repr__(self) -> str:
         kinds = Counter(Kind(kind).name.lower() for kind in self.tracks.kind.tolist())
@@ -139,7 +137,7 @@ class Scene:
         return described(self, f"{self.id} of {self.spec}", lines)
 
     def plot(self, forecast: Forecast | Mapping[str, Forecast] | None = None, **options: Any) -> Figure:
-        """A figure with one forecast, or with a panel for each of several, by title.
+        """Draw a figure with one forecast, or with a panel for each of several, by title.
 
         `evaluation.plot.draw` lists the options.
         """
@@ -158,14 +156,14 @@ class Scene:
         return bool((future[0] if self.spec.agents == "focal" else future).any())
 
     def present_signals(self, step: int | None = None) -> np.ndarray:
-        """[pieces] of Signal: each lane piece's last known state, up to the present or to another `step`."""
+        """Return each lane piece's last known `Signal`, [pieces], up to the present or to another `step`."""
         if self.lanes.signal is None:
             return np.full(len(self.lanes.xy), Signal.UNKNOWN, np.int64)
         states = self.lanes.signal[:, : self.obs_len if step is None else step + 1]
         return states[np.arange(len(states)), last_seen(states != Signal.UNKNOWN)].astype(np.int64)
 
     def without_map(self) -> Scene:
-        """Without the whole map and the details that come with it. The lane pieces and the polygons stay."""
+        """Drop the whole map and the details that come with it. The lane pieces and the polygons stay."""
         if self.map is None:
             return self
         no_details: dict[str, Any] = dict.fromkeys(DETAILS)
@@ -181,14 +179,14 @@ class Scene:
     @staticmethod
     def from_av2(scenario: Any, static_map: Any = None) -> Scene:
         """Convert the official API's `ArgoverseScenario` and `ArgoverseStaticMap`."""
-        from data.readers.convert import from_av2
+        from data.readers.av2 import from_av2
 
         return from_av2(scenario, static_map)
 
     @staticmethod
     def from_argoverse(sequence: Any, argoverse_map: Any, scene_id: str | None = None) -> Scene:
         """Convert `argoverse-api`'s `ArgoverseForecastingLoader`, or its `seq_df`, and its `ArgoverseMap`."""
-        from data.readers.argoverse_api import from_argoverse
+        from data.readers.av1 import from_argoverse
 
         return from_argoverse(sequence, argoverse_map, scene_id)
 
@@ -201,7 +199,7 @@ class Scene:
 
 
 def select_agents(scene: Scene, agents: str) -> np.ndarray:
-    """The rows of the agents to predict. The focal agent is always the first.
+    """Return the rows of the agents to predict. The focal agent is always the first.
 
     `scored` adds those that the data set scores, `complete` those that are seen at every step, and `all` both the
     scored agents and every other that is seen now.
@@ -210,7 +208,7 @@ def select_agents(scene: Scene, agents: str) -> np.ndarray:
 
 
 def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str) -> np.ndarray:
-    """`select_agents` from arrays. role: [agents]; valid: [agents, steps]."""
+    """Do what `select_agents` does, from arrays. role: [agents]; valid: [agents, steps]."""
     if agents not in AGENT_CHOICES:
         raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
     chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL).value
@@ -222,6 +220,43 @@ def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str
 
 
 def seen_throughout(valid: np.ndarray, obs_len: int) -> np.ndarray:
-    """[agents, steps] -> [agents]. In a scene that ends at the present, only the observed steps count."""
+    """Whether each agent is seen at every step, [agents, steps] -> [agents], or without a future, so far."""
     has_future = valid[:, obs_len:].any()
     return np.asarray(valid[:, : None if has_future else obs_len].all(1))
+
+
+# --- Choosing which of a scene's steps a model sees ---
+
+
+def window(scene: Scene, first: int, spec: Spec) -> Scene:
+    """Cut `spec.steps` steps, starting from step `first`. Those that lie outside the scene are not valid."""
+    start = min(max(-first, 0), spec.steps)
+    stop = max(min(scene.spec.steps - first, spec.steps), start)
+    new, old = slice(start, stop), slice(start + first, stop + first)  # the steps that both have
+
+    def moved(values: np.ndarray) -> np.ndarray:
+        """Move the steps: [rows, old steps, ...] -> [rows, new steps, ...]."""
+        result = np.zeros((len(values), spec.steps, *values.shape[2:]), values.dtype)
+        result[:, new] = values[:, old]
+        return result
+
+    series = {name: getattr(scene.tracks, name) for name in SERIES}
+    tracks = replace(scene.tracks, **{name: moved(values) for name, values in series.items() if values is not None})
+    timestamps_s, road_map = None, scene.map
+    if scene.timestamps_s is not None:
+        timestamps_s = np.full(spec.steps, np.nan)
+        timestamps_s[new] = scene.timestamps_s[old]
+    if road_map is not None and len(road_map.signals.state):
+        road_map = replace(road_map, signals=replace(road_map.signals, state=moved(road_map.signals.state)))
+    lanes = scene.lanes if scene.lanes.signal is None else replace(scene.lanes, signal=moved(scene.lanes.signal))
+    return replace(scene, spec=spec, tracks=tracks, lanes=lanes, timestamps_s=timestamps_s, map=road_map)
+
+
+def crop(scene: Scene, obs_len: int, pred_len: int) -> Scene:
+    """Shorten the history or the horizon around the same present. Agents unseen in that history go, unless scored."""
+    if obs_len == scene.spec.obs_len and pred_len == scene.spec.pred_len:
+        return scene
+    scene = window(scene, scene.obs_len - obs_len, scene.spec.cropped(obs_len, pred_len))
+    tracks = scene.tracks
+    kept = tracks.valid[:, :obs_len].any(1) | (tracks.role <= Role.SCORED)
+    return replace(scene, tracks=tracks.take(np.flatnonzero(kept)))

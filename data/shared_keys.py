@@ -9,7 +9,7 @@ from utils.settings import Positive, Settings, Width
 
 @dataclass(frozen=True)
 class SharedKeys(Settings):
-    """A config that leaves one out is taken to be for Argoverse 1."""
+    """The `g_` keys. A config that leaves one out is taken to be for Argoverse 1."""
 
     g_num_modes: Width = AV1.modes
     g_obs_len: Width = AV1.obs_len
@@ -17,12 +17,12 @@ class SharedKeys(Settings):
     g_step_s: Positive = AV1.step_s
 
     def spec(self, name: str, known: Spec | None = None) -> Spec:
-        """The data set of this name, with these steps. Of one that is neither shipped nor `known`, that is all."""
+        """Return the data set of this name, with these steps. One that is neither shipped nor `known` has no more."""
         steps: dict[str, Any] = {"step_s": self.g_step_s, "obs_len": self.g_obs_len, "pred_len": self.g_pred_len}
         whole = known if known is not None and known.name == name else SPECS.get(name)
         return replace(whole, **steps) if whole else Spec(name, **steps)
 
 
 def shared_keys(spec: Spec) -> dict[str, Any]:
-    """The `shared` keys of a config for this data set."""
+    """Return the `shared` keys of a config for this data set."""
     return {"g_num_modes": spec.modes, "g_obs_len": spec.obs_len, "g_pred_len": spec.pred_len, "g_step_s": spec.step_s}

@@ -8,18 +8,19 @@ from typing import Any
 import msgspec
 
 from data.vocabulary import AGENT_CHOICES, Horizon, Kind
+from utils.classes import current_name
 from utils.errors import UserError, nearest
 
 _ERRORS = "evaluation.metrics.displacement"
-_OFF_ROAD = "evaluation.metrics.road:OffRoad"
-_COMPLIANCE = "evaluation.metrics.road:DrivableAreaCompliance"
-_WAYMO = "evaluation.waymo.metrics"
-_WORLDS = "evaluation.metrics.multi_agent:WorldErrors"
+_OFF_ROAD = f"{_ERRORS}:OffRoad"
+_COMPLIANCE = f"{_ERRORS}:DrivableAreaCompliance"
+_WAYMO = "evaluation.metrics.waymo"
+_WORLDS = f"{_ERRORS}:WorldErrors"
 
 
 @dataclass(frozen=True)
 class Spec:
-    """Classes are named as "module:Class", as in a config."""
+    """A data set's rate, horizons and rules of scoring. Its classes are named as "module:Class", as in a config."""
 
     name: str
     step_s: float  # seconds from one step to the next
@@ -59,6 +60,9 @@ class Spec:
             if isinstance(names, str) or not all(isinstance(one, str) for one in names):
                 raise UserError(f"{name} of the data set {self.name} must be a tuple of strings.")
             object.__setattr__(self, name, tuple(names))
+        object.__setattr__(self, "metrics", tuple(map(current_name, self.metrics)))
+        for name in ("reader", "submission"):
+            object.__setattr__(self, name, current_name(getattr(self, name)))
 
     def __str__(self) -> str:
         return f"{self.name} ({self.obs_len} steps observed and {self.pred_len} predicted, at {1 / self.step_s:g} Hz)"
@@ -76,7 +80,7 @@ class Spec:
         return [name for name in (self.reader, *self.metrics, self.submission) if name is not None]
 
     def cropped(self, obs_len: int, pred_len: int) -> "Spec":
-        """The same data set with a shorter history or horizon."""
+        """Return the same data set with a shorter history or horizon."""
         if obs_len > self.obs_len or pred_len > self.pred_len:
             raise UserError(f"{self} is too short to observe {obs_len} steps and predict {pred_len}.")
         return replace(self, obs_len=obs_len, pred_len=pred_len)
@@ -89,7 +93,7 @@ class Spec:
         return self.horizon == model.horizon or (self.name == model.name and long_enough)
 
     def stored(self) -> str | dict[str, Any]:
-        """As plain values, which `find_spec` reads. A shipped data set needs only its name."""
+        """Return the spec as plain values, which `find_spec` reads. A shipped data set needs only its name."""
         return self.name if self == SPECS.get(self.name) else msgspec.json.decode(msgspec.json.encode(asdict(self)))
 
 
@@ -165,9 +169,9 @@ WAYMO = Spec(
     obs_len=11,
     pred_len=80,
     agents="scored",
-    reader="data.readers.waymo.download:Waymo",
+    reader="data.readers.waymo:Waymo",
     metrics=(f"{_WAYMO}:WaymoErrors", f"{_WAYMO}:WaymoPrecision", f"{_ERRORS}:Displacement"),
-    submission="evaluation.waymo.submission:WaymoSubmission",
+    submission="evaluation.waymo_submission:WaymoSubmission",
     piece_length_m=15.0,
     has_motion=True,
     has_signals=True,
@@ -187,13 +191,12 @@ WAYMO = Spec(
 
 SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY, WAYMO)}
 HORIZONS = {name: spec.horizon for name, spec in SPECS.items()}
-PIECE_LENGTH_M = {name: spec.piece_length_m for name, spec in SPECS.items()}
 
 DataSet = Spec | str  # wherever `data_ver` is asked for: a spec, or the name of a shipped one
 
 
 def find_spec(data_ver: DataSet | Mapping[str, Any]) -> Spec:
-    """From a spec, the name of a shipped one, or what `Spec.stored` gave."""
+    """Return the spec that a spec, the name of a shipped one, or the result of `Spec.stored` stands for."""
     if isinstance(data_ver, Spec):
         return data_ver
     if isinstance(data_ver, Mapping):
@@ -207,5 +210,5 @@ def find_spec(data_ver: DataSet | Mapping[str, Any]) -> Spec:
 
 
 def steps_in(seconds: float, step_s: float, at_least: int = 1) -> int:
-    """A time as a number of steps. Models state times in seconds, so that they mean the same at any rate."""
+    """Convert a time to a number of steps. Models state times in seconds, so they mean the same at any rate."""
     return max(at_least, round(seconds / step_s))

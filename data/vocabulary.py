@@ -4,10 +4,6 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
-from utils.moved import moved_names
-
-__getattr__ = moved_names(__name__)
-
 STEP_S = 0.1  # Argoverse's step: the default of the functions that take a `step_s`
 PIECE_POINTS = 11
 SYNTHETIC_CITY = "synthetic"  # the city of a generated scene
@@ -20,7 +16,7 @@ class Horizon(NamedTuple):
 
 
 class Kind(IntEnum):
-    """Its length sets the width of layers, as that of `Flag` does. Finer types go in `Tracks.source_type`."""
+    """The kind of an agent. Its length sets the width of layers, so finer types go in `Tracks.source_type`."""
 
     VEHICLE = 0
     PEDESTRIAN = 1
@@ -52,7 +48,7 @@ _KIND_OF = {name.replace("_", ""): kind for kind, names in _USUAL_NAMES.items() 
 
 
 def known_kind(name: object) -> Kind | None:
-    """The kind that a usual name stands for, in any case or spacing. None for a name that we have not met."""
+    """Return the kind that a usual name stands for, in any case or spacing, or None for one we have not met."""
     text = str(name or "unknown").strip().lower().removeprefix("type_")
     # nuScenes goes from the general to the particular, as in "vehicle.bus.rigid"; its second part says most.
     parts = [re.sub(r"[\s_-]", "", part) for part in text.split(".")[:2]]
@@ -91,7 +87,7 @@ class Flag(IntEnum):
 
 
 def other_side(members: type[IntEnum]) -> list[int]:
-    """For each member, the one that takes its place when left and right change sides."""
+    """Return, for each member, the one that takes its place when left and right change sides."""
 
     def swapped(name: str) -> str:
         return name.replace("LEFT", "RIGHT") if "LEFT" in name else name.replace("RIGHT", "LEFT")

@@ -23,7 +23,7 @@ class ArgoverseDicts(TypedDict):
 
 
 def to_argoverse(scenes: Iterable[Scene], forecasts: Iterable[Forecast]) -> ArgoverseDicts:
-    """The focal agent of each scene. There must be one forecast a scene, in the same order."""
+    """Convert the forecasts of the focal agents. There must be one forecast a scene, in the same order."""
     dicts = ArgoverseDicts(forecasted_trajectories={}, forecasted_probabilities={}, gt_trajectories={}, city_names={})
     for scene, forecast in zip(scenes, forecasts, strict=True):
         key = _sequence_id(scene.id)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from data.batch import Batch
 from data.vocabulary import STEP_S
+from utils.arrays import last_seen
 from utils.errors import UserError
 from utils.gather import dict_gather_v1
 from utils.geometry import at_step, bernstein, length, unit
-from utils.masks import last_seen
 
 ACCELERATION_M_S2 = 3.0  # the most that a disturbance may add
 _ORDER = 3
@@ -22,7 +22,7 @@ _MOVING_M_S = 0.5
 
 
 class Perturbation(nn.Module):
-    """A cubic Bézier curve a scene. It lies within its control points, so bounding them bounds every offset."""
+    """A cubic Bézier curve of offsets for each scene. Bounding its control points bounds every offset."""
 
     basis: Tensor
 
@@ -33,7 +33,7 @@ class Perturbation(nn.Module):
         self.control = nn.Parameter(torch.zeros(0, _ORDER + 1, 2))
 
     def forward(self, scenes: Tensor) -> Tensor:
-        """[scenes] -> [scenes, steps, 2]."""
+        """Return the offsets of these scenes: [scenes] -> [scenes, steps, 2]."""
         return self.basis @ self.control[scenes]
 
     def assign(self, control: Tensor) -> None:
@@ -61,7 +61,7 @@ def disturb(batch: Batch, offsets: Tensor) -> Batch:
 
 
 class Attack:
-    """`pipeline` takes a batch to rows with `xy` and `focal`. At most `batch_size` scenes are attacked at once."""
+    """Finds each scene's worst disturbance, `batch_size` scenes at a time. `pipeline` takes a batch to forecasts."""
 
     def __init__(
         self, pipeline: nn.Module, obs_len: int, bound_m: float, batch_size: int, seed: int = 0, step_s: float = STEP_S
@@ -70,18 +70,19 @@ class Attack:
         self.perturbation: Any = Perturbation(obs_len, bound_m, step_s)
 
     def noise(self, batch: Batch) -> Batch:
-        """A disturbance of the same size and smoothness, in random directions."""
+        """Disturb a batch by the same size and smoothness as `worst`, in random directions."""
         self.perturbation.to(batch.origin.device).assign(self._random_control(batch))
         return disturb(batch, self._offsets(batch).detach())
 
     def worst(self, batch: Batch) -> Batch:
+        """Disturb a batch so that its `minfde_k` is as high as can be found."""
         self.perturbation.to(batch.origin.device)
         parts = batch.split(-(-len(batch) // self.batch_size))
         return disturb(batch, dict_gather_v1([self._ascend(part) for part in parts], batch.origin.device))
 
     @torch.enable_grad()
     def _ascend(self, batch: Batch) -> Tensor:
-        """The offsets with the highest `minfde_k` met on the way, which starts from none at all."""
+        """Return the offsets with the highest `minfde_k` that gradient ascent meets, starting from none at all."""
         focal = torch.arange(len(batch), device=batch.origin.device)
         batch = batch.changed(targets=torch.stack([focal, 0 * focal], 1), target_counts=(1,) * len(batch))
         last = last_seen(batch.future.valid[:, 0])
@@ -106,7 +107,7 @@ class Attack:
         return self.perturbation(torch.arange(len(batch), device=batch.origin.device))
 
     def _random_control(self, batch: Batch) -> Tensor:
-        """Seeded by each scene's id, so that batches and ranks do not change it."""
+        """Draw control points, seeded by each scene's id, so that batches and ranks do not change them."""
         seeds = ([self.seed, zlib.crc32(name.encode())] for name in batch.ids)
         draws = np.array([np.random.default_rng(seed).normal(size=(_ORDER + 1, 2)) for seed in seeds], np.float32)
         return unit(torch.from_numpy(draws)) * self.perturbation.bound_m

@@ -1,22 +1,25 @@
 """The evaluator that the shipped configs name. It holds the metrics that validation and eval.py both use."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from data.batch import Batch
 from data.shared_keys import SharedKeys
 from data.spec import AV1, Spec
-from evaluation.forecast import Forecast
-from evaluation.from_batch import split_scenes, target_rows, truths_of
+from data.vocabulary import Kind, Role
+from evaluation.forecast import FOCAL, Forecast, split_scenes, target_rows
 from evaluation.metrics.base import MISS_M, Metric
-from evaluation.metrics.road import DrivableAreaCompliance, OffRoad
+from evaluation.metrics.displacement import DrivableAreaCompliance, OffRoad
 from evaluation.scores import Scores
-from evaluation.simpl_batch import focal_futures, truths_and_forecasts
-from evaluation.truth import Truth
+from evaluation.truth import Truth, truths_of
+from utils.classes import resolve_subclass
 from utils.errors import UserError
 from utils.settings import NotNegative
-from utils.stored_names import resolve_role
-from utils.tensors import to_device
+from utils.tensors import to_device, to_ndarray
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class EvalSettings(SharedKeys):
 
 
 class TrajPredictionEvaluator:
-    """`traj_pred` is in the batch's frame: metres from each scene's origin. It also reads SIMPL's own batches."""
+    """Scores a `Batch`, or one of SIMPL's. `traj_pred` is in metres from each scene's origin."""
 
     settings_type = EvalSettings
 
@@ -44,19 +47,19 @@ class TrajPredictionEvaluator:
         self.metric_names = self._batch_scores(self.spec).metric_names
 
     def new_scores(self, spec: Spec, agents: str, k: int | None = None) -> Scores:
-        """Empty scores for the data set's metrics and the config's. `agents` says whose futures are predicted."""
+        """Make empty scores for the data set's metrics and the config's. `agents` says who is predicted."""
         metric_types = self._metric_types(spec)
         return Scores(spec, agents != "focal", self.miss_thres, k=k, agents=agents, metric_types=metric_types)
 
     def scored(self, data: Batch) -> int:
-        """How many agents the means of `evaluate` are over: those that are scored, and whose future is known."""
+        """Count the agents that the means of `evaluate` are over: the scored ones whose future is known."""
         if (futures := focal_futures(data)) is not None:
             return len(futures)
         truths = truths_of(data, self._spec_of(data).agents)
         return sum(int(truth.valid.any(1).sum()) for truth in truths)
 
     def evaluate(self, post_out: dict[str, Any], data: Batch) -> dict[str, float]:
-        """One batch's values of the metrics in `metric_names`."""
+        """Return one batch's values of the metrics in `metric_names`."""
         spec = self._spec_of(data)
         scores = self._batch_scores(spec)
         for truth, forecast in self._truths_and_forecasts(post_out, data, spec):
@@ -81,14 +84,14 @@ class TrajPredictionEvaluator:
         return getattr(data, "spec", None) or self.spec
 
     def _metric_types(self, spec: Spec) -> list[type[Metric]]:
-        """Finding a class reads the disk, and `evaluate` asks at every batch, so each list is found once."""
+        """Return the metrics' classes. They are found once, since `evaluate` asks at every batch."""
         if spec.metrics not in self._found_types:
             references = dict.fromkeys([*spec.metrics, *self._extra_metrics])
-            self._found_types[spec.metrics] = [resolve_role(name, Metric, self._folder) for name in references]
+            self._found_types[spec.metrics] = [resolve_subclass(name, Metric, self._folder) for name in references]
         return self._found_types[spec.metrics]
 
     def _batch_scores(self, spec: Spec) -> Scores:
-        """For the single-agent metrics that need no more of a scene than a batch holds."""
+        """Make empty scores for the single-agent metrics that need no more than a batch holds."""
         on_road = (OffRoad, DrivableAreaCompliance)
         metric_types = [build for build in self._metric_types(spec) if build not in on_road and not build.whole_map]
         k = self.modes if spec.modes == self.spec.modes else spec.modes
@@ -98,3 +101,36 @@ class TrajPredictionEvaluator:
 def has_own_evaluate(evaluator: object) -> bool:
     """Whether an evaluator is the user's own, or changes what ours gives for a batch."""
     return getattr(type(evaluator), "evaluate", None) is not TrajPredictionEvaluator.evaluate
+
+
+# --- The batches of SIMPL's own data sets: dicts of lists, with each scene in its focal agent's frame ---
+
+
+def focal_futures(data: object) -> list[Tensor] | None:
+    """Return each scene's true future of the focal agent, [steps, 2], or None if this is no batch of SIMPL's."""
+    if not isinstance(data, Mapping):
+        return None
+    if "TRAJS_FUT" in data:  # Argoverse 1
+        return [futures[0, :, :2] for futures in data["TRAJS_FUT"]]
+    scenes = data.get("TRAJS")
+    if isinstance(scenes, list) and all(isinstance(one, Mapping) and "TRAJS_POS_FUT" in one for one in scenes):
+        return [one["TRAJS_POS_FUT"][0] for one in scenes]
+    return None
+
+
+def truths_and_forecasts(futures: list[Tensor], post_out: dict[str, Any]) -> list[tuple[Truth, Forecast]]:
+    """Pair each scene's truth and forecast. Both stay in the focal agent's frame, which changes no distance."""
+    xy = to_ndarray(post_out["traj_pred"], np.float64)[..., :2]
+    prob = to_ndarray(post_out["prob_pred"], np.float64)
+    pairs = []
+    for number, future in enumerate(futures):
+        truth = Truth(
+            scene_id=str(number),
+            track_ids=[FOCAL],
+            kind=np.array([Kind.UNKNOWN]),
+            role=np.array([Role.FOCAL]),
+            xy=to_ndarray(future, np.float64)[None],
+            valid=np.ones((1, len(future)), bool),
+        )
+        pairs.append((truth, Forecast(truth.scene_id, [FOCAL], xy[number, None], prob[number, None])))
+    return pairs

@@ -1,31 +1,42 @@
-"""Figures of a scene. They are made without pyplot, so they need no display."""
+"""Figures and animations of a scene. They are made without pyplot, so they need no display."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
+from PIL import Image
 
-from data.scene import Scene
-from data.window import crop
-from evaluation.figure.agents import draw_agents
-from evaluation.figure.canvas import POINTS_PER_INCH, Canvas, Layer, Legend, SceneFigure, frame
-from evaluation.figure.forecasts import (
+from data.scene import Scene, crop
+from evaluation.draw import (
     MOST_WORLDS,
+    POINTS_PER_INCH,
     PROBABILITY_COLOURS,
+    Canvas,
+    Legend,
+    SceneFigure,
+    Viewport,
+    ZOrder,
+    choose_view,
+    draw_agents,
     draw_modes,
+    draw_road,
+    draw_signs,
     draw_worlds,
     final_errors_m,
+    frame,
+    has_worlds,
+    heading,
     world_label,
 )
-from evaluation.figure.road import draw_road
-from evaluation.figure.signs import draw_signs
-from evaluation.figure.view import View, choose_view, has_worlds
 from evaluation.forecast import Forecast
 from utils.errors import UserError
 
@@ -60,9 +71,9 @@ def draw(
     other_modes: int = 3,
     world_panels: int = 0,
     errors: bool = True,
-    view: View | None = None,
+    view: Viewport | None = None,
 ) -> Figure:
-    """One panel a forecast, each `inches` wide, all on the same view.
+    """Draw a scene with one panel a forecast, each `inches` wide, all on the same view.
 
     step: draw the scene as it stands then, for an animation.
     title: above all panels. By default it names the scene, and "" leaves it out.
@@ -98,7 +109,7 @@ def draw(
 
 
 def plot(scene: Scene, forecasts: Forecast | Mapping[str, Forecast] | None = None, **options: Any) -> Figure:
-    """What `Scene.plot` draws: one forecast, or several by their panels' titles."""
+    """Draw what `Scene.plot` asks for: one forecast, or several by their panels' titles."""
     by_title = {"": forecasts} if isinstance(forecasts, Forecast) else {} if forecasts is None else forecasts
     if not isinstance(by_title, Mapping):
         raise UserError(f"plot takes a Forecast, or a dict of them by title, and not a {type(forecasts).__name__}.")
@@ -143,12 +154,12 @@ def _draw_panel(canvas: Canvas, scene: Scene, drawing: _Drawing, step: int | Non
 
 
 def _draw_likeliest_worlds(canvas: Canvas, scene: Scene, forecast: Forecast) -> None:
-    """The key stands inside the panel, because another panel's worlds have other probabilities."""
+    """Draw the most probable worlds, with a key inside the panel, since each panel has its own."""
     count = forecast.prob.shape[1]
     key = draw_worlds(canvas, scene, forecast, range(min(count, MOST_WORLDS)))
     title = f"{MOST_WORLDS} of {count} worlds" if count > MOST_WORLDS else None
     style: dict[str, Any] = {"fontsize": 8, "title_fontsize": 8, "labelspacing": 0.2, "edgecolor": "none"}
-    canvas.axes.legend(key.values(), key, loc="upper left", title=title, **style).set_zorder(Layer.LABEL)
+    canvas.axes.legend(key.values(), key, loc="upper left", title=title, **style).set_zorder(ZOrder.LABEL)
 
 
 def _verdict(scene: Scene, drawing: _Drawing) -> str:
@@ -188,6 +199,66 @@ def _finish(figure: Figure, title: str, legend: Legend, has_shades: bool, grid: 
 
 
 def _fitting(text: str, width_in: float, usual_size: float) -> float:
-    """The size of font, in points, at which the text's longest line is no wider than this."""
+    """Return the size of font, in points, at which the text's longest line is no wider than `width_in`."""
     letters = max(len(line) for line in text.split("\n"))
     return min(usual_size, POINTS_PER_INCH * width_in / (_LETTER_WIDTH * max(letters, 1)))
+
+
+# --- Animated GIFs: of one scene as its steps go by, and of forecasts rolling along a recording ---
+
+
+GIF_FRAMES = 25
+LAST_FRAME_MS = 1500
+_DPI = 80
+_FOLLOWING_M = 50.0  # the radius of a view that follows one agent
+_MARGIN = 1.15  # a view that stands still is so much wider than where the agents go
+_LEAST_RADIUS_M = 5.0
+
+
+def save_scene(scene: Scene, panels: Sequence[Panel], path: Path, options: dict[str, Any]) -> None:
+    """Write a GIF of a scene as its steps go by. The options are those of `draw`."""
+    steps = scene.tracks.valid.shape[1] if scene.labelled else scene.obs_len
+    stride = steps // GIF_FRAMES or 1
+    shown = range((steps - 1) % stride, steps, stride)
+    figures = [draw(scene, panels, step, **options) for step in shown]
+    _save(figures, [scene.spec.step_s * stride] * (len(figures) - 1), path)
+
+
+def save_recording(frames: Sequence[tuple[int, Scene, Sequence[Panel]]], path: Path, options: dict[str, Any]) -> None:
+    """Write a GIF at the recording's own speed. Each frame is the step of its present, its scene and its panels."""
+    steps, scenes, _ = zip(*frames, strict=True)
+    step_s = scenes[0].spec.step_s
+    title = scenes[0].city if options.get("title") is None else options["title"]
+    views = _views(scenes, options.get("zoom", 1), options.get("heading_up", False))
+    figures = []
+    for (step, scene, panels), view in zip(frames, views, strict=True):
+        own_options: dict[str, Any] = {"title": f"{title}   t = {step * step_s:.1f} s".lstrip(), "view": view}
+        figures.append(draw(scene, panels, **options | own_options))
+    _save(figures, np.diff(steps) * step_s, path)
+
+
+def _views(scenes: Sequence[Scene], zoom: float, heading_up: bool) -> list[Viewport]:
+    """Choose each frame's view. It follows the focal agent if that stays the same, and else it stands still."""
+    now = scenes[0].obs_len - 1
+    if len({scene.tracks.ids[0] for scene in scenes}) == 1:
+        turns_rad = [np.pi / 2 - heading(scene, 0, now) if heading_up else 0.0 for scene in scenes]
+        return [Viewport(np.zeros(2), _FOLLOWING_M / zoom, turn_rad) for turn_rad in turns_rad]
+    if heading_up:
+        raise UserError("--heading_up needs a recording that has one focal agent throughout, such as an ego vehicle.")
+    places = np.concatenate([scene.tracks.xy[scene.tracks.valid[:, now], now] + scene.origin for scene in scenes])
+    centre = (places.min(0) + places.max(0)) / 2
+    radius_m = max(_LEAST_RADIUS_M, _MARGIN * np.ptp(places, axis=0).max() / 2)
+    return [Viewport(centre - scene.origin, radius_m / zoom, 0.0) for scene in scenes]
+
+
+def _save(figures: Sequence[Figure], durations_s: Iterable[float], path: Path) -> None:
+    """Write figures as a GIF. There is a duration for each but the last."""
+    size_in = np.max([figure.get_size_inches() for figure in figures], axis=0)  # a legend may grow as agents come
+    frames = []
+    for figure in figures:
+        figure.set(size_inches=size_in, dpi=_DPI)
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    durations_ms = [round(1e3 * seconds) for seconds in durations_s] + [LAST_FRAME_MS]
+    frames[0].save(path, save_all=True, append_images=frames[1:], duration=durations_ms, loop=0)

@@ -1,22 +1,45 @@
-"""Scores with their intervals: as a table, and as files."""
+"""Scores with their intervals, as a printed table and as files: report.json, metrics.json and the scenes' own rows."""
 
 import csv
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from data.spec import AV1, AV2
 from data.vocabulary import Kind, Role
-from evaluation.intervals import bootstrap_groups, differences, estimates
-from evaluation.official import OFFICIAL_NAMES
-from evaluation.scores import Scores
+from evaluation.scores import Scores, Totals, bootstrap_groups, differences, estimates
 from evaluation.truth import MANOEUVRES
+from utils.errors import UserError
 from utils.files import atomic, write_json
-from utils.moved import moved_names
 
-__getattr__ = moved_names(__name__)
+OFFICIAL_NAMES = {
+    AV1.name: {
+        "minade_k": "minADE",
+        "minfde_k": "minFDE",
+        "mr_k": "MR",
+        "brier_ade_k": "brier-minADE",
+        "brier_fde_k": "brier-minFDE",
+        "p_ade_k": "p-minADE",
+        "p_fde_k": "p-minFDE",
+        "p_mr_k": "p-MR",
+        "dac_k": "DAC",
+    },
+    AV2.name: {
+        "lowest_ade_k": "minADE",
+        "minfde_k": "minFDE",
+        "mr_k": "MR",
+        "brier_ade_k": "brier-minADE",
+        "brier_fde_k": "brier-minFDE",
+    },
+}
+
+
 VERSION = 1
 _GROUP_METRICS = ["minade_k", "minfde_k", "mr_k", "brier_fde_k", "off_road"]
 _GROUPS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOEUVRES}
@@ -24,7 +47,7 @@ _WORST_SCENES = 10
 
 
 def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, Any]) -> dict[str, Any]:
-    """`others` are scores on the same scenes. Each difference is ours minus theirs, paired by scene."""
+    """Assemble report.json. `others` are scores on the same scenes, and each gets its paired difference."""
     report: dict[str, Any] = {
         "version": VERSION,
         "scenes": len(scores.scene_ids),
@@ -59,8 +82,7 @@ def format_report(report: dict[str, Any]) -> str:
         header.append("the official scorer's")
         rows = [[*row, official.get(row[0], "")] for row in rows]
     parts = [table([header, *rows])]
-    if "k" in report:
-        parts[0] = f"{report['agents']} agents, each scored on its {report['k']} most probable modes\n{parts[0]}"
+    parts[0] = f"{report['agents']} agents, each scored on its {report['k']} most probable modes\n{parts[0]}"
     if "ensemble" in report:
         parts[0] = f"an ensemble of {report['ensemble']}\n{parts[0]}"
     for column in _GROUPS:
@@ -78,7 +100,7 @@ def format_report(report: dict[str, Any]) -> str:
 
 
 def _by_cell(names: Collection[str]) -> list[str]:
-    """The bare names first. Then those such as `vehicle_3s/min_ade`, with each cell's together."""
+    """Sort the keys: the bare names first, then those such as `vehicle_3s/min_ade`, with each cell's together."""
     cells = ["", *(name.rpartition("/")[0] for name in names)]
     return sorted(names, key=lambda name: cells.index(name.rpartition("/")[0]))
 
@@ -89,7 +111,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def flat_metrics(report: dict[str, Any]) -> dict[str, float]:
-    """Every metric's value, by its key in metrics.json."""
+    """Return every metric's value, by its key in metrics.json."""
     flat = {name: estimate["mean"] for name, estimate in report["metrics"].items()}
     for label, other in report["compared"].items():
         flat |= {variant_key(label, name): estimate["mean"] for name, estimate in other["metrics"].items()}
@@ -97,12 +119,13 @@ def flat_metrics(report: dict[str, Any]) -> dict[str, float]:
 
 
 def variant_key(label: str, name: str) -> str:
-    """The key of a metric of what is scored beside the forecasts, such as `attack_minfde_k`."""
+    """Return the key of a variant's metric, such as `attack_minfde_k`."""
     return f"{label}_{name}"
 
 
 def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
-    counts = {name: report[name] for name in ("scenes", "agents", "k") if name in report}
+    """Write metrics.json, report.json and scenes.csv."""
+    counts = {name: report[name] for name in ("scenes", "agents", "k")}
     write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
     names = scores.names
@@ -119,5 +142,47 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
 
 
 def as_text(cell: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running a cell as a formula."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "'")) else cell
+
+
+# --- scene_totals.parquet: each scene's share of every headline metric, by which compare.py pairs results ---
+
+
+TOTALS_FILE = "scene_totals.parquet"
+TOTALS_VERSION = 1
+_VERSION_KEY = b"lanecast_version"
+_SUM, _COUNT = "sum:", "count:"  # a metric's two columns start so
+
+
+@dataclass(frozen=True)
+class SceneTotals:
+    scene_ids: np.ndarray  # [scenes] of str
+    totals: Totals
+    futures: np.ndarray | None  # [scenes]: each one's `future_checksum`, or None if they were not recorded
+
+    def in_order_of_id(self) -> "SceneTotals":
+        order = np.argsort(self.scene_ids)
+        totals = {name: (sums[order], counts[order]) for name, (sums, counts) in self.totals.items()}
+        return SceneTotals(self.scene_ids[order], totals, None if self.futures is None else self.futures[order])
+
+
+def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Mapping[str, int]) -> None:
+    """Write each scene's sums and counts. `futures` has each scene's `future_checksum`."""
+    columns = {"scenario_id": scene_ids, "future_checksum": [futures[scene] for scene in scene_ids]}
+    table = pa.table(columns, metadata={_VERSION_KEY: str(TOTALS_VERSION)})
+    for name, (sums, counts) in totals.items():
+        table = table.append_column(_SUM + name, pa.array(sums))
+        table = table.append_column(_COUNT + name, pa.array(counts))
+    with atomic(path) as scratch:
+        pq.write_table(table, scratch)
+
+
+def read_totals(path: Path) -> SceneTotals:
+    table = pq.read_table(path)
+    version = int((table.schema.metadata or {})[_VERSION_KEY])
+    if version > TOTALS_VERSION:
+        raise UserError(f"{path} is of version {version}, and this Lanecast reads up to {TOTALS_VERSION}. Upgrade it.")
+    names = [column.removeprefix(_SUM) for column in table.column_names if column.startswith(_SUM)]
+    totals = {name: (table[_SUM + name].to_numpy(), table[_COUNT + name].to_numpy()) for name in names}
+    return SceneTotals(table["scenario_id"].to_numpy(), totals, table["future_checksum"].to_numpy())

@@ -1,27 +1,42 @@
-"""Scoring a stream of forecasts. Only the metrics' rows are kept: a few numbers an agent and a scene."""
+"""Scoring a stream of forecasts, with 95% intervals. Only the metrics' rows are kept: a few numbers an agent."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from data.spec import DataSet, find_spec
 from evaluation.forecast import Forecast
-from evaluation.metrics.base import MISS_M, AgentMetric, Columns, Metric, Resampler, Rules
-from evaluation.score_table import ScoreTable
-from evaluation.truth import MANOEUVRES, Truth, manoeuvre
+from evaluation.metrics.base import MISS_M, AgentMetric, Metric, Resampler, Rules
+from evaluation.truth import MANOEUVRES, Truth, future_checksum, manoeuvre
+from utils.classes import resolve_subclass
 from utils.errors import UserError, some
-from utils.stored_names import resolve_role
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
 # What stands beside the metrics in scenes.csv, metrics.json and a run's history.
 _RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "loss", "epoch", "step", "best")
 
 
-class Scores:
-    """The headline metrics cover the agents that the data set scores. `joint` adds the multi-agent metrics.
+class SceneRows(NamedTuple):
+    """What the metrics gave for one scene, as plain lists, which ranks exchange quickly."""
 
-    Those are over the scored agents; with `agents="complete"`, over the agents that are seen at every step.
+    scene_id: str
+    status: Literal["scored", "unlabelled", "not_finite"]
+    track_ids: list[str] = []  # of the scored agents
+    by_agent: dict[str, list[float]] = {}  # each column has one value a scored agent
+    by_metric: dict[int, dict[str, list[float]]] = {}  # by the metric's number: columns of any length
+
+
+class Scores:
+    """The rows that a data set's metrics have given for the scenes so far, and their values.
+
+    The headline metrics cover the agents that the data set scores. `joint` adds the multi-agent metrics, which are over
+    the scored agents, or with `agents="complete"` over those that are seen at every step.
     """
 
     def __init__(
@@ -38,42 +53,36 @@ class Scores:
         self.data_ver, self.joint, self.miss_m, self.agents = self.spec.name, joint, miss_m, agents
         self.rules = Rules(self.spec, k or self.spec.modes, miss_m)
         if metric_types is None:
-            metric_types = [resolve_role(reference, Metric) for reference in self.spec.metrics]
+            metric_types = [resolve_subclass(reference, Metric) for reference in self.spec.metrics]
         self.metrics = [build(self.rules) for build in metric_types if joint or not build.multi_agent]
-        _leave_spare_names(self.metrics)
         self.metric_names = [name for metric in self.metrics for name in metric.names]
-        if unnamed := [type(metric).__name__ for metric in self.metrics if not (metric.names or metric.spare_names)]:
+        if unnamed := [type(metric).__name__ for metric in self.metrics if not metric.names]:
             raise UserError(f"the metric {some(unnamed)} has no `names`. List the keys that it gives.")
         taken = [*self.metric_names, *_RESERVED]
         if twice := {name for name in self.metric_names if taken.count(name) > 1}:
             raise UserError(f"a metric gives {some(sorted(twice))}, a name that is already in use. Rename it.")
-        self.table = ScoreTable()
-
-    @property
-    def scene_ids(self) -> list[str]:
-        return self.table.scene_ids
-
-    @property
-    def track_ids(self) -> list[str]:
-        return self.table.track_ids
-
-    @property
-    def unlabelled(self) -> list[str]:
-        return self.table.unlabelled
+        self.scene_ids: list[str] = []
+        self.track_ids: list[str] = []  # one a scored agent
+        self.unlabelled: list[str] = []  # scenes with no future
+        self.not_finite: list[str] = []  # scenes whose forecasts could not be scored
+        self._by_agent: dict[str, array] = defaultdict(partial(array, "d"))
+        # For each other metric's number and column: its values, and the scene of each.
+        self._by_metric: dict[tuple[int, str], tuple[array, array]] = defaultdict(lambda: (array("d"), array("i")))
 
     @property
     def higher_is_better(self) -> list[str]:
-        """The keys for which that is so."""
+        """The keys for which a higher value is better."""
         return [name for metric in self.metrics if metric.higher_is_better for name in metric.names]
 
-    def add(self, truth: Truth, forecast: Forecast) -> None:
-        """The focal and scored agents must have forecasts. Others count if they have one, and are seen to the end."""
+    def rows(self, truth: Truth, forecast: Forecast) -> SceneRows:
+        """Score one scene, without keeping the result.
+
+        The focal and scored agents must have forecasts. Others count if they have one, and are seen to the end.
+        """
         if not truth.valid[0].any() and not truth.valid[truth.chosen(self.spec.agents)].any():
-            self.table.unlabelled.append(truth.scene_id)
-            return
+            return SceneRows(truth.scene_id, "unlabelled")
         if not forecast.is_finite:
-            self.table.not_finite.append(truth.scene_id)
-            return
+            return SceneRows(truth.scene_id, "not_finite")
         together = truth.chosen("complete" if self.agents == "complete" else "scored")
         required = together | truth.chosen("focal")
         predicted = set(forecast.track_ids)
@@ -88,10 +97,10 @@ class Scores:
         scored, scored_forecast = only(counted)
         manoeuvres = [manoeuvre(xy[valid]) for xy, valid in zip(scored.xy, scored.valid, strict=True)]
         by_agent = {
-            "kind": scored.kind,
-            "role": scored.role,
-            "manoeuvre": np.array([MANOEUVRES.index(name) for name in manoeuvres]),
-            "headline": headline[counted],
+            "kind": scored.kind.tolist(),
+            "role": scored.role.tolist(),
+            "manoeuvre": [MANOEUVRES.index(name) for name in manoeuvres],
+            "headline": headline[counted].tolist(),
         }
         by_metric = {}
         for number, metric in enumerate(self.metrics):
@@ -103,11 +112,32 @@ class Scores:
                 agents = agents | (truth.chosen(self.spec.agents) & required)
             if truth.valid[agents].any():
                 by_metric[number] = _checked_rows(metric, *only(agents))
-        self.table.add(truth.scene_id, scored.track_ids, by_agent, by_metric)
+        return SceneRows(truth.scene_id, "scored", scored.track_ids, by_agent, by_metric)
+
+    def keep(self, rows: SceneRows) -> None:
+        """Append a scene's rows, which any rank may have computed."""
+        if rows.status != "scored":
+            (self.unlabelled if rows.status == "unlabelled" else self.not_finite).append(rows.scene_id)
+            return
+        scene = len(self.scene_ids)
+        for name, values in (rows.by_agent | {"scene": [scene] * len(rows.track_ids)}).items():
+            column = self._by_agent[name]
+            column.fromlist([math.nan] * (len(self.track_ids) - len(column)) + values)  # earlier agents may lack it
+        for number, columns in rows.by_metric.items():
+            for name, values in columns.items():
+                column, scene_of_row = self._by_metric[number, name]
+                column.fromlist(values)
+                scene_of_row.fromlist([scene] * len(values))
+        self.scene_ids.append(rows.scene_id)
+        self.track_ids += rows.track_ids
+
+    def add(self, truth: Truth, forecast: Forecast) -> None:
+        self.keep(self.rows(truth, forecast))
 
     def column(self, name: str) -> np.ndarray:
-        """One value a scored agent: a metric, or its `scene`, `kind`, `role`, `manoeuvre` or `headline`."""
-        return self.table.agent_column(name)
+        """Return one value a scored agent, or NaN: a metric, or `scene`, `kind`, `role`, `manoeuvre` or `headline`."""
+        values = np.array(self._by_agent.get(name, ()), np.float64)
+        return np.append(values, np.full(len(self.track_ids) - len(values), np.nan))
 
     @property
     def names(self) -> list[str]:
@@ -116,20 +146,16 @@ class Scores:
         return [name for name in names if np.isfinite(self.column(name)).any()]
 
     def totals(self, chosen: np.ndarray, names: list[str]) -> Totals:
-        """Over the chosen agents."""
+        """Return each scene's sum and count of these metrics, over the `chosen` agents."""
         return self._totals(self._agent_rows(chosen, names))
 
     def headline(self) -> Totals:
-        """Of the metrics that are means."""
+        """Return each scene's sum and count of the headline metrics that are means."""
         totals: Totals = {}
         for metric in self.metrics:
             if metric.is_mean:
                 totals |= self._totals(self._headline_rows(metric))
         return totals
-
-    def reduced(self, metric: Metric, times: np.ndarray | None = None) -> dict[str, float]:
-        """One metric's values. `times`, [scenes], counts each scene so often, as a bootstrap does."""
-        return self.resampler(metric)(times)
 
     def resampler(self, metric: Metric) -> Resampler:
         columns = self._headline_rows(metric)
@@ -143,10 +169,10 @@ class Scores:
         return notes
 
     def values(self) -> dict[str, float]:
-        """Every metric. If any forecast was not finite, none of them is."""
-        if self.table.not_finite:
+        """Return every metric's value. If any forecast was not finite, all are NaN."""
+        if self.not_finite:
             return dict.fromkeys(self.metric_names, math.nan)
-        return {name: float(value) for metric in self.metrics for name, value in self.reduced(metric).items()}
+        return {name: float(value) for metric in self.metrics for name, value in self.resampler(metric)(None).items()}
 
     @property
     def agent_count(self) -> int:
@@ -154,7 +180,7 @@ class Scores:
         return int(self.column("headline").sum()) or len(self.track_ids)
 
     def worst(self, count: int) -> dict[str, float]:
-        """The scenes with the highest `minfde_k`, or `world_minfde` where the focal agents are unknown."""
+        """Return the scenes with the highest `minfde_k`, or `world_minfde` where the focal agents are unknown."""
         totals = self.headline()
         if not (found := totals.get("minfde_k") or totals.get("world_minfde")):
             return {}
@@ -162,9 +188,10 @@ class Scores:
         return {self.scene_ids[i]: float(errors[i]) for i in np.argsort(-errors, kind="stable")[:count]}
 
     def _headline_rows(self, metric: Metric) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each column, and the scene of each of its rows."""
+        """Return each column of a metric, and the scene of each of its rows."""
         if not isinstance(metric, AgentMetric):
-            return self.table.metric_columns(self.metrics.index(metric))
+            own = {name: kept for (number, name), kept in self._by_metric.items() if self.metrics[number] is metric}
+            return {name: (np.array(values), np.array(scene, int)) for name, (values, scene) in own.items()}
         return self._agent_rows(self.column("headline") > 0, metric.names)
 
     def _agent_rows(self, chosen: np.ndarray, names: Sequence[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
@@ -181,16 +208,7 @@ class Scores:
         return totals
 
 
-def _leave_spare_names(metrics: list[Metric]) -> None:
-    """A user's own metric keeps its key, even if a later release ships one of that name."""
-    claimed = {name for metric in metrics for name in metric.names if name not in metric.spare_names}
-    for metric in metrics:
-        if metric.spare_names:
-            left = claimed.intersection(metric.spare_names)
-            metric.names = tuple(name for name in dict.fromkeys(metric.names) if name not in left)
-
-
-def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> Columns:
+def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> dict[str, list[float]]:
     rows, agents = metric.rows(truth, forecast), len(truth.track_ids)
     columns = {name: np.asarray(values, np.float64) for name, values in rows.items()}
     per_agent = isinstance(metric, AgentMetric)
@@ -200,4 +218,184 @@ def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> Columns:
             raise UserError(f"{type(metric).__name__} gave {name} the shape {values.shape}, not {wanted}.")
         if (per_agent or metric.is_mean) and name not in metric.names:
             raise UserError(f"{type(metric).__name__} gave {name}, which is not among its `names`.")
-    return columns
+    return {name: values.tolist() for name, values in columns.items()}
+
+
+# --- A whole split: what the scoring loop adds up ---
+
+MAIN = ""  # the label of the forecasts under test, among variants such as "baseline" and "attack"
+Mean = tuple[str, Any, Any]  # a name, a sum and a count. As in a `MeanLoss`, vectors of them stand for a sum of means
+
+
+class BatchForecasts(NamedTuple):
+    """What a model, or a file, gave for one batch."""
+
+    scenes: list[tuple[Truth, dict[str, Forecast]]]  # each scene's truth, and its forecasts by variant
+    losses: Sequence[Mean] = ()
+    evaluated: Sequence[Mean] = ()  # from an `evaluate` of the user's own
+
+
+class ScoredScene(NamedTuple):
+    """What a rank sends to rank 0 of one scene."""
+
+    forecast: Forecast
+    rows: dict[str, SceneRows]  # by variant; empty without labels
+    asked: dict[str, int]  # the `Role` of each track whose forecast was asked for
+    future_checksum: int
+
+
+class Means:
+    """Named means, kept as sums and counts, so that batches and ranks do not change them."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = defaultdict(float)
+        self._counts: dict[str, Any] = defaultdict(float)
+
+    def add(self, means: Sequence[Mean]) -> None:
+        for name, total, count in means:
+            self._sums[name] += np.asarray(total, float)
+            self._counts[name] += np.asarray(count, float)
+
+    def values(self) -> dict[str, float]:
+        counts = {name: np.where(count != 0, count, np.inf) for name, count in self._counts.items()}
+        return {name: float(np.sum(total / counts[name])) for name, total in self._sums.items()}
+
+
+class ScoreAccumulator:
+    """The scores of one pass over a split. Any rank calls `score`, and rank 0 `keep`s the results of all.
+
+    `new_scores` makes the empty `Scores` of a variant, and is None without labels. With `focal_fallback`, a network
+    that leaves scored agents out is scored on the focal one alone, and not refused.
+    """
+
+    def __init__(self, new_scores: Callable[[], Scores] | None, focal_fallback: bool = False) -> None:
+        self.by_variant: dict[str, Scores] = defaultdict(new_scores)
+        self.labelled, self._focal_fallback = new_scores is not None, focal_fallback
+        self.losses, self.evaluated = Means(), Means()
+        self.future_checksums: dict[str, int] = {}  # by scene
+        self.without_forecast: list[str] = []  # each "scene/track"
+        self._agents_asked, self._most_modes, self._any_joint = 0, 0, False
+
+    def score(self, truth: Truth, forecasts: dict[str, Forecast]) -> ScoredScene:
+        asked = dict(zip(truth.track_ids, truth.role.tolist(), strict=True))
+        if self._focal_fallback and not asked.keys() <= set(forecasts[MAIN].track_ids):
+            truth = truth.take(np.array([0]))
+        rows = {label: self.by_variant[label].rows(truth, forecasts[label]) for label in forecasts if self.labelled}
+        return ScoredScene(forecasts[MAIN], rows, asked, future_checksum(truth))
+
+    def keep(self, scene: ScoredScene) -> None:
+        forecast, predicted = scene.forecast, set(scene.forecast.track_ids)
+        for label, rows in scene.rows.items():
+            self.by_variant[label].keep(rows)
+        self.future_checksums[forecast.scene_id] = scene.future_checksum
+        self.without_forecast += [f"{forecast.scene_id}/{track}" for track in scene.asked if track not in predicted]
+        self._agents_asked += len(scene.asked)
+        self._most_modes = max(self._most_modes, forecast.prob.shape[1])
+        self._any_joint |= bool(forecast.joint) and len(predicted) > 1
+
+    def notes(self) -> list[str]:
+        """Say what the forecasts leave out, or hold beyond what is scored."""
+        notes = []
+        if self._any_joint:
+            notes.append("these are joint worlds, so the single-agent metrics are of each scored agent alone in them")
+        if self.without_forecast:
+            counts = f"{len(self.without_forecast)} of the {self._agents_asked} agents that were asked for"
+            notes.append(f"{counts} have no forecast: {some(self.without_forecast)}")
+        if self.labelled and self._most_modes > (k := self.by_variant[MAIN].rules.k):
+            notes.append(
+                f"the forecasts have {self._most_modes} modes, and only the {k} most probable are scored. "
+                f"--top_k {self._most_modes} scores them all"
+            )
+        return notes
+
+
+# --- 95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent ---
+
+
+RESAMPLES = 1000
+Estimates = dict[str, dict[str, float]]  # for each metric: its `mean` (the value itself), `low`, `high` and `count`
+_SCENES_DRAWN_AT_ONCE = 2**17  # over several resamples, which then share one matrix product
+_PERCENTILES = [2.5, 97.5]
+
+
+def bootstrap(totals: Totals) -> Estimates:
+    """Estimate metrics that are means, with their intervals, from each scene's sum and count."""
+    if not totals:
+        return {}
+    drawn = resampled_means(list(totals.values()))
+    return {
+        name: _estimate(sums.sum() / counts.sum(), *interval(drawn[:, place]), counts.sum())
+        for place, (name, (sums, counts)) in enumerate(totals.items())
+    }
+
+
+def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
+    """Run `bootstrap` on each group, with one round of draws for all."""
+    found = bootstrap({f"{label}/{name}": total for label in groups for name, total in groups[label].items()})
+    return {label: {name: found[f"{label}/{name}"] for name in totals} for label, totals in groups.items()}
+
+
+def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return each metric's mean in each resample, from its sums and counts, [scenes]: [resamples, metrics]."""
+    sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
+    means = []
+    for some_draws in _draws(sums.shape[1]):
+        times = some_draws.astype(np.float64)  # [draws, scenes]
+        with np.errstate(invalid="ignore"):  # a draw may miss a rare group
+            means.append(times @ sums.T / (times @ counts.T))
+    return np.concatenate(means)
+
+
+def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:
+    """Return the bounds of the middle 95% of a value's resamples."""
+    low, high = np.nanpercentile(drawn, _PERCENTILES)
+    return float(low), float(high)
+
+
+def estimates(scores: Scores) -> Estimates:
+    """Estimate every headline metric, with its interval."""
+    found = bootstrap(scores.headline())
+    for metric in scores.metrics:
+        if not metric.is_mean:
+            found |= _resampled(scores.resampler(metric), scores)
+    return found
+
+
+def differences(ours: Scores, theirs: Scores) -> Estimates:
+    """Estimate ours minus theirs, paired by scene. Both have the same metrics and the same scenes."""
+
+    def difference(our_values: Resampler, their_values: Resampler, times: np.ndarray | None) -> dict[str, float]:
+        mine, other = our_values(times), their_values(times)
+        return {name: mine[name] - other[name] for name in mine if name in other}
+
+    mine, other = ours.headline(), theirs.headline()
+    found = bootstrap({name: (sums - other[name][0], counts) for name, (sums, counts) in mine.items() if name in other})
+    for our_metric, their_metric in zip(ours.metrics, theirs.metrics, strict=True):
+        if not our_metric.is_mean:
+            found |= _resampled(partial(difference, ours.resampler(our_metric), theirs.resampler(their_metric)), ours)
+    return found
+
+
+def _resampled(measure: Resampler, scores: Scores) -> Estimates:
+    """Estimate a metric that is not a mean, by reducing its rows again at each draw."""
+    drawn = defaultdict(list)
+    for times in itertools.chain.from_iterable(_draws(len(scores.scene_ids))):
+        for name, value in measure(times).items():
+            drawn[name].append(value)
+    found = {}
+    for name, value in measure(None).items():
+        found[name] = _estimate(value, *interval(drawn[name]), scores.agent_count)
+    return found
+
+
+def _draws(scenes: int) -> Iterator[np.ndarray]:
+    """Yield how often each scene is drawn in each resample, for several resamples at a time: [draws, scenes]."""
+    random = np.random.default_rng(0)
+    at_once = 1 + _SCENES_DRAWN_AT_ONCE // max(scenes, 1)
+    for done in range(0, RESAMPLES, at_once):
+        drawn = random.integers(scenes, size=(min(at_once, RESAMPLES - done), scenes))
+        yield np.array([np.bincount(resample, minlength=scenes) for resample in drawn])
+
+
+def _estimate(value: float, low: float, high: float, count: float) -> dict[str, float]:
+    return {"mean": float(value), "low": float(low), "high": float(high), "count": int(count)}

@@ -1,28 +1,31 @@
-"""The scenes that an evaluation covers: from a feature store, the published labels, or both."""
+"""The scenes that an evaluation covers, with their truths, and the forecasts that prediction files hold for them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from data.scene import Scene
+from data.readers.tracks import with_pair_as_targets
+from data.scene import Scene, crop, select_agents
 from data.spec import AV2
 from data.store import Store
-from data.tracks import with_pair_as_targets
 from data.vocabulary import Horizon, Role
-from data.window import crop
-from evaluation.labels import LabelFile
-from evaluation.path_table import PathTable
+from evaluation.forecast import Forecast, ensemble
+from evaluation.predictions import LabelFile, PathTable, PredictionFile
+from evaluation.scores import MAIN, BatchForecasts
 from evaluation.truth import Truth, truth_of
+from evaluation.waymo_submission import WaymoFile, is_waymo_file
 from utils.errors import UserError, some
 
 _MISSING = "missing from"
 
 
 class Split:
-    """`horizon` crops the scenes. Without a store they are Argoverse 2's, whose labels are the only published ones.
+    """The scenes to score, from a feature store, the published labels of Argoverse 2, or both.
 
-    `interactive` says whether each scene's pair of interest is scored, together. By default the store does.
+    `horizon` crops them. `interactive` says whether each scene's pair of interest is scored, together; by default the
+    store says so.
     """
 
     def __init__(
@@ -50,11 +53,6 @@ class Split:
         self.left_out: dict[str, list[str]] = {}
         if store:
             self.scene_ids = dict.fromkeys(store.positions)
-            if len(self.scene_ids) < len(store):
-                twice = [name for i, name in enumerate(store.column("id")) if store.positions[name] != i]
-                raise UserError(
-                    f"{store.folder} holds scenes {some(twice)} twice. Remove the copies and preprocess again."
-                )
             self.notes += store.gaps
             if self.labels:
                 self.match(self.labels)
@@ -64,7 +62,7 @@ class Split:
             raise UserError("name the scenes with --features_dir, or for the av2 test split with --labels.")
 
     def match(self, file: PathTable) -> None:
-        """A file must hold these scenes and no others. With `allow_partial`, the difference is named and left out."""
+        """Refuse a file that holds other scenes. With `allow_partial`, name the difference and leave it out."""
         if file.steps != (self.whole_spec.pred_len if file is self.labels else self.steps):
             raise UserError(f"{file.path} has paths of {file.steps} steps, but these scenes are {self.spec}.")
         faults = {
@@ -80,25 +78,28 @@ class Split:
         self.notes += messages + getattr(file, "notes", [])
         self.left_out |= found
 
+    def require_unique_ids(self) -> None:
+        """Refuse a store in which two scenes share an id, since their forecasts could not be told apart in a file."""
+        store = self.store
+        if store and len(store.positions) < len(store):
+            twice = [name for i, name in enumerate(store.column("id")) if store.positions[name] != i]
+            raise UserError(f"{store.folder} holds scenes {some(twice)} twice. Remove the copies and preprocess again.")
+
     @property
     def is_whole(self) -> bool:
         """Whether nothing that the split should hold is known to be missing."""
         has_gaps = self.store is not None and self.store.gaps
         return not has_gaps and not any(where.startswith(_MISSING) for where in self.left_out)
 
-    def scene(self, scene_id: str) -> Scene:
-        assert self.store is not None
-        scene = crop(self.store.find(scene_id), *self.spec.horizon)
-        return with_pair_as_targets(scene) if self.spec.interactive and not scene.spec.interactive else scene
-
-    def truth(self, scene_id: str) -> Truth:
+    def truth(self, scene_id: str, scene: Scene | None = None) -> Truth:
+        """Return a scene's truth. `scene` is the store's own, if the caller has already decoded it."""
         if self.store is None:
             assert self.labels is not None
             return self.labels.truth(scene_id, self.steps, self.agents)
-        scene = self.scene(scene_id)
-        known = truth_of(scene, self.agents)
-        if (raster := self.store.drivable_raster(scene.city)) is not None:
-            known = replace(known, drivable_raster=raster)
+        scene = crop(scene or self.store.find(scene_id), *self.spec.horizon)
+        if self.spec.interactive and not scene.spec.interactive:
+            scene = with_pair_as_targets(scene)
+        known = truth_of(scene, self.agents, self.store.drivable_raster(scene.city))
         if self.labels is None:
             return known
         paths = self.labels.paths(scene_id, self.steps)
@@ -112,3 +113,67 @@ class Split:
         xy = np.array([paths.get(track, np.zeros((self.steps, 2))) for track in known.track_ids])
         valid = np.repeat([[track in paths] for track in known.track_ids], self.steps, 1)
         return replace(known, xy=xy, valid=valid)
+
+
+# --- Forecasts from files ---
+
+
+def open_predictions(path: Path) -> PredictionFile:
+    """Open a prediction file of ours, or an official submission."""
+    return WaymoFile(path) if is_waymo_file(path) else PredictionFile(path)
+
+
+def is_interactive(files: Sequence[PredictionFile]) -> bool | None:
+    """Whether the files are for each scene's interacting pair. None if none of them says."""
+    stated = {file.interactive: file.path for file in files if file.interactive is not None}
+    if len(stated) > 1:
+        raise UserError(f"{stated[True]} is for the interactive challenge, and {stated[False]} is not. Give one kind.")
+    return next(iter(stated), None)
+
+
+def read_forecast(file: PredictionFile, truth: Truth) -> Forecast:
+    """Read a file's forecasts for the agents that were asked for."""
+    forecast = file.forecast(truth.scene_id, truth.track_ids[0])
+    if truth.track_ids[0] not in forecast.track_ids:
+        raise UserError(f"{file.path} has no forecast for track {truth.track_ids[0]} of scene {truth.scene_id}.")
+    return forecast.take([track for track in truth.track_ids if track in forecast.track_ids])
+
+
+class FilePredictor:
+    """Reads the forecasts of one prediction file, or the ensemble of several, as `score_split` asks for them."""
+
+    def __init__(self, files: list[PredictionFile], split: Split) -> None:
+        self.files, self.split = files, split
+        self._surplus: list[str] = []  # each "scene/track"
+
+    def __call__(self, scene_id: str) -> BatchForecasts:
+        truth = self.split.truth(scene_id)
+        members = [read_forecast(file, truth) for file in self.files]
+        if not self.split.allow_partial:
+            _require_same_agents(self.files, members)
+        self._surplus += [track for file in self.files if file.only_targets for track in _not_targets(file, truth)]
+        return BatchForecasts([(truth, {MAIN: ensemble(members, self.split.spec.modes)})])
+
+    def notes(self) -> list[str]:
+        note = (
+            f"the official scorer would refuse {len(self._surplus)} tracks that are no targets: {some(self._surplus)}"
+        )
+        return [note] if self._surplus else []
+
+
+def _not_targets(file: PredictionFile, truth: Truth) -> list[str]:
+    if truth.scene is None:
+        return []
+    targets = truth.scene.tracks.ids[select_agents(truth.scene, "scored")].tolist()
+    return [f"{truth.scene_id}/{track}" for track in file.track_ids(truth.scene_id) if track not in targets]
+
+
+def _require_same_agents(files: list[PredictionFile], members: list[Forecast]) -> None:
+    """Refuse files that predict different agents, since an ensemble keeps only those of all its members."""
+    predicted = dict.fromkeys(track for member in members for track in member.track_ids)
+    for file, member in zip(files, members, strict=True):
+        if missing := sorted(predicted.keys() - set(member.track_ids)):
+            raise UserError(
+                f"{len(missing)} agents of scene {member.scene_id} are missing from {file.path}: {some(missing)}. "
+                "Choose fewer --agents, or add --allow_partial to score those that every file has."
+            )

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from data.spec import DataSet, Spec, find_spec
-from evaluation.forecast import Forecast
-from evaluation.path_table import H5_NAME, VERSION, VERSION_KEY
-from evaluation.predictions import PredictionFile, Writer, write_parquet
-from evaluation.worlds import form_worlds
+from data.spec import Spec
+from evaluation.forecast import Forecast, form_worlds
+from evaluation.predictions import H5_NAME, VERSION, VERSION_KEY, PredictionFile, Writer, write_parquet
+from utils.classes import resolve_subclass
 from utils.errors import UserError, some
 from utils.files import atomic, writing
-from utils.stored_names import resolve_role
 
 _TIE_BREAK = 1e-10
 
@@ -38,11 +36,11 @@ class Submission:
 
     @contextmanager
     def writer(self, path: Path) -> Iterator[Writer]:
-        """Yields a function that takes one scene's forecast."""
+        """Yield a function that writes one scene's forecast."""
         raise NotImplementedError
 
     def validate(self, path: Path) -> None:
-        """Raises a `UserError` if the file would be refused, or scored wrongly."""
+        """Raise a `UserError` if the file would be refused, or scored wrongly."""
         raise NotImplementedError
 
     def require_its_scenes(self, file: PredictionFile) -> None:
@@ -53,7 +51,7 @@ class Submission:
 
     @contextmanager
     def written_to(self, path: Path) -> Iterator[Writer]:
-        """Like `writer`, but the file takes its name only if it is valid."""
+        """Write like `writer`, but give the file its name only if it is valid."""
         if not path.name.lower().endswith(self.suffixes or ""):
             raise UserError(f"--submission {path}: a submission for {self.spec.name} is a {self.suffixes[0]} file.")
         with atomic(path) as scratch:
@@ -67,7 +65,7 @@ class Submission:
 
 class _ArgoverseSubmission(Submission):
     def validate(self, path: Path) -> None:
-        """Stricter than the official check, which accepts NaN and a seventh mode."""
+        """Check more strictly than the official code, which accepts NaN and a seventh mode."""
         file = PredictionFile(path)
         self.require_its_scenes(file)
         if file.steps != self.spec.pred_len:
@@ -84,7 +82,7 @@ class _ArgoverseSubmission(Submission):
                 raise UserError(f"scene {scene_id} has tied probabilities, which the official reader would scramble")
 
     def _as_worlds(self, forecast: Forecast) -> Forecast:
-        """The official reader sorts rows by probability, so a tie would scramble the worlds."""
+        """Combine the modes into worlds with no tied probabilities, by which the official reader sorts."""
         xy, prob = form_worlds(forecast.xy, forecast.prob, self.spec.modes, forecast.joint, self.spec.collision_m)
         prob = prob + _TIE_BREAK * np.arange(len(prob))[::-1]
         shared_prob = np.tile(prob / prob.sum(), (len(xy), 1))
@@ -134,17 +132,4 @@ class Av2Submission(_ArgoverseSubmission):
 def submission_type(spec: Spec) -> type[Submission]:
     if spec.submission is None:
         raise UserError(f"{spec.name} has no submission format. Leave out --submission, and use predictions.parquet.")
-    return resolve_role(spec.submission, Submission)
-
-
-@contextmanager
-def write_submission(path: Path, data_ver: DataSet, scene_ids: Collection[str]) -> Iterator[Writer]:
-    """Give it each scene's focal agent, and for a multi-agent challenge its scored ones too."""
-    spec = find_spec(data_ver)
-    with submission_type(spec)(spec, scene_ids).written_to(path) as add:
-        yield add
-
-
-def validate(path: Path, data_ver: DataSet, scene_ids: Collection[str]) -> None:
-    spec = find_spec(data_ver)
-    submission_type(spec)(spec, scene_ids).validate(path)
+    return resolve_subclass(spec.submission, Submission)

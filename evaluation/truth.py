@@ -1,15 +1,16 @@
-"""What happened in a scene, and the properties of it that a report groups by."""
+"""What really happened in a scene, which a forecast is scored against."""
 
 import cmath
+import zlib
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from data.drivable_raster import DrivableRaster
-from data.scene import Scene, seen_throughout, select_agents
+from data.batch import Batch
+from data.road_map import DrivableRaster
+from data.scene import Scene, choose_agents, seen_throughout
 from data.vocabulary import Role
-from evaluation.polygons import in_any_polygon
+from utils.tensors import to_ndarray
 
 _STATIONARY_M = 2.0
 _TURN_RAD = np.radians(20)
@@ -20,7 +21,7 @@ MANOEUVRES = ("stationary", "straight", "left", "right")
 
 @dataclass(frozen=True)
 class Truth:
-    """In the city frame, in float64. The focal agent, where it is known, comes first."""
+    """The true futures of a scene's agents, in the city frame, in float64. The focal agent, if known, comes first."""
 
     scene_id: str
     track_ids: list[str]
@@ -45,33 +46,52 @@ class Truth:
         )
 
     def chosen(self, agents: str) -> np.ndarray:
-        """Which of these agents are `focal`, `scored` or `complete`; or `all`: [agents]."""
+        """Return which of these agents are `focal`, `scored`, `complete` or `all`: [agents]."""
         if agents == "complete":
             return np.asarray(self.valid.all(1)) if self.complete is None else self.complete
         return self.role <= _LAST_ROLE[agents]
 
 
-def truth_of(scene: Scene, agents: str) -> Truth:
-    tracks, rows = scene.tracks, select_agents(scene, agents)
+def truth_of(scene: Scene, agents: str, drivable_raster: DrivableRaster | None = None) -> Truth:
+    """Return the truth of a scene's `focal`, `scored`, `complete` or `all` agents."""
+    tracks, now = scene.tracks, scene.obs_len
+    truth = _truth(
+        scene.id, tracks.ids, tracks.kind, tracks.role, tracks.xy[:, now:], tracks.valid, scene.origin, agents
+    )
+    drivable = [area + scene.origin for area in scene.drivable]
+    return replace(truth, drivable=drivable, scene=scene, drivable_raster=drivable_raster)
+
+
+def truths_of(batch: Batch, agents: str) -> list[Truth]:
+    """Return the truth of each scene of a batch. These lack the drivable area and the scene, which no batch holds."""
+    valid = np.concatenate(to_ndarray((batch.observed.valid, batch.future.valid)), 2)
+    arrays = to_ndarray((batch.kind, batch.role, batch.future.xy, valid, batch.origin))
+    return [
+        _truth(scene_id, np.array(track_ids), kind, role, xy, valid, origin, agents)
+        for scene_id, track_ids, kind, role, xy, valid, origin in zip(batch.ids, batch.track_ids, *arrays, strict=True)
+    ]
+
+
+def _truth(
+    scene_id: str,
+    track_ids: np.ndarray,  # [tracks]
+    kind: np.ndarray,  # [tracks]
+    role: np.ndarray,  # [tracks]
+    future_xy: np.ndarray,  # [tracks, future steps, 2], from the origin
+    valid: np.ndarray,  # [tracks, all steps]
+    origin: np.ndarray,  # [2]
+    agents: str,
+) -> Truth:
+    obs_len = valid.shape[1] - future_xy.shape[1]
+    rows = choose_agents(role, valid, obs_len, agents)
+    xy, complete = future_xy[rows] + origin, seen_throughout(valid, obs_len)[rows]
     return Truth(
-        scene_id=scene.id,
-        track_ids=tracks.ids[rows].tolist(),
-        kind=tracks.kind[rows],
-        role=tracks.role[rows],
-        xy=tracks.xy[rows, scene.obs_len :] + scene.origin,
-        valid=tracks.valid[rows, scene.obs_len :],
-        complete=seen_throughout(tracks.valid, scene.obs_len)[rows],
-        **surroundings(scene),
+        scene_id, track_ids[rows].tolist(), kind[rows], role[rows], xy, valid[rows, obs_len:], complete=complete
     )
 
 
-def surroundings(scene: Scene) -> dict[str, Any]:
-    """The fields of a `Truth` that are not about its agents."""
-    return {"drivable": [area + scene.origin for area in scene.drivable], "scene": scene}
-
-
 def manoeuvre(path: np.ndarray) -> str:
-    """[points, 2]: by the change of course between the first and the last fifth of the way."""
+    """Name the manoeuvre of a path, [points, 2], by the change of direction from its first to its last fifth."""
     points = path[:, 0] + 1j * path[:, 1]
     travelled = abs(points[-1] - points[0])
     if travelled < _STATIONARY_M:
@@ -82,7 +102,7 @@ def manoeuvre(path: np.ndarray) -> str:
     return "straight" if abs(turn) < _TURN_RAD else "left" if turn > 0 else "right"
 
 
-def leaves_area(xy: np.ndarray, polygons: list[np.ndarray]) -> np.ndarray:
-    """Whether a path has a point in none of the polygons: [..., steps, 2] -> [...]."""
-    is_inside = in_any_polygon(xy.reshape(-1, 2), polygons).reshape(xy.shape[:-1])
-    return np.asarray(~is_inside.all(-1))
+def future_checksum(truth: Truth) -> int:
+    """Return a checksum of the focal agent's true future, which tells apart scenes that share an id."""
+    centimetres = np.rint(100 * truth.xy[0, truth.valid[0]])
+    return zlib.crc32(centimetres.astype("<i8").tobytes())

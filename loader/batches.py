@@ -1,30 +1,148 @@
-"""From data sets to batches on the device. Each scene's randomness comes from the seed, the epoch and its index."""
+"""From data sets to batches on the device: the order of the scenes, reading them, and the worker processes.
 
+The order depends on the seed and the epoch alone, and a scene's augmentation on those and the scene's index.
+"""
+
+import io
+import math
 import os
+import pickle
 import random
+import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from joblib import cpu_count
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from data.batch import Batch
 from data.dataset import SceneDataset
 from data.spec import Spec
 from data.store import Store
-from loader.data_workers import from_workers
 from loader.prefetch import CudaFetcher
-from loader.sampler import Share
-from utils.distributed import World
+from utils.distributed import STOP_SIGNALS, Ranks
 from utils.errors import UserError
-from utils.runtime import keep_freed_memory, usable_cores
+from utils.processes import keep_freed_memory
 from utils.tensors import to_device
+
+# --- Which scenes each rank trains on at each step ---
+
+
+_POOL_STEPS = 8  # scenes are sorted by size within so many steps: little padding, and still well mixed
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come.
+
+    `batch_size_history` lists (scenes per step, steps taken) within the epoch, since a resume may change the batch
+    size.
+    """
+
+    epoch: int = 0
+    step: int = 0  # since the run began
+    batch_size_history: tuple[tuple[int, int], ...] = ()
+
+    def __str__(self) -> str:
+        return f"step {self.step}, after {self.epoch} whole epochs"
+
+    def after_step(self, batch: int) -> "Progress":
+        *earlier, (size, steps) = self.batch_size_history or ((batch, 0),)
+        latest = [(size, steps + 1)] if size == batch else [(size, steps), (batch, 1)]
+        return replace(self, step=self.step + 1, batch_size_history=(*earlier, *latest))
+
+    def next_epoch(self) -> "Progress":
+        return Progress(self.epoch + 1, self.step)
+
+
+class RankBatch(NamedTuple):
+    """The scenes that one rank takes in one step."""
+
+    micro_batches: list[list[int]]  # the scenes' indices
+    weights: list[float]  # each micro-batch's share of the step's scenes; 0 for a filler, which keeps ranks in step
+    epoch: int
+    fraction: float  # of the epoch, before this step
+
+
+class Sampler:
+    """Deals the scenes of each epoch to steps and ranks. A step's scenes do not depend on the number of ranks."""
+
+    def __init__(
+        self, sizes: np.ndarray, seed: int, batch_size: int, accumulate: int = 1, rank: int = 0, world_size: int = 1
+    ) -> None:
+        self.sizes, self.seed, self.accumulate, self.rank, self.world_size = sizes, seed, accumulate, rank, world_size
+        self.scenes_per_step = batch_size * accumulate * world_size
+
+    def steps(self, progress: Progress) -> list[np.ndarray]:
+        """Return the scenes of each step that is left in the epoch.
+
+        A resume may have changed the batch size. So the epoch is played again: at each change the scenes not yet used
+        are grouped afresh, and the steps that were taken are struck off.
+        """
+        seed = [self.seed, progress.epoch]
+        shuffled = np.random.default_rng(seed).permutation(len(self.sizes))
+        steps_left, grouped_by = [shuffled], None
+        for scenes_per_step, steps_taken in (*progress.batch_size_history, (self.scenes_per_step, 0)):
+            if steps_left and scenes_per_step != grouped_by:
+                unused = np.concatenate(steps_left)
+                steps_left = self._group(unused, scenes_per_step, np.random.default_rng([*seed, 1]))
+                grouped_by = scenes_per_step
+            steps_left = steps_left[steps_taken:]
+        return steps_left
+
+    def total_steps(self, progress: Progress, epochs: int) -> int:
+        """Count the steps of the whole run: those taken, and those left."""
+        if progress.epoch >= epochs:
+            return progress.step
+        steps_per_epoch = math.ceil(len(self.sizes) / self.scenes_per_step)
+        later_epochs = epochs - progress.epoch - 1
+        return progress.step + len(self.steps(progress)) + later_epochs * steps_per_epoch
+
+    def rank_batches(self, progress: Progress, epochs: int) -> Iterator[RankBatch]:
+        """Yield this rank's part of every step, from here to the end of the run."""
+        while progress.epoch < epochs:
+            steps = self.steps(progress)
+            scenes_left = sum(len(scenes) for scenes in steps)
+            for scenes in steps:
+                yield self._rank_batch(scenes, progress.epoch, 1 - scenes_left / len(self.sizes))
+                scenes_left -= len(scenes)
+            progress = progress.next_epoch()
+
+    def _rank_batch(self, scenes: np.ndarray, epoch: int, fraction: float) -> RankBatch:
+        own_parts = split_evenly(scenes, self.world_size * self.accumulate)[self.rank :: self.world_size]
+        weights = [len(part) / len(scenes) for part in own_parts]
+        filler = [int(scenes[-1])]  # the smallest scene, for a part that got none
+        return RankBatch([part.tolist() or filler for part in own_parts], weights, epoch, fraction)
+
+    def _group(self, scenes: np.ndarray, scenes_per_step: int, random: np.random.Generator) -> list[np.ndarray]:
+        """Group scenes into steps of similar ones, each sorted from its largest down, in a random order."""
+        unsorted_steps = np.array_split(scenes, math.ceil(len(scenes) / scenes_per_step))  # no tiny last step
+        steps = []
+        for start in range(0, len(unsorted_steps), _POOL_STEPS):
+            pooled_steps = unsorted_steps[start : start + _POOL_STEPS]
+            pool = np.concatenate(pooled_steps)
+            largest_first = pool[np.argsort(-self.sizes[pool], kind="stable")]
+            steps += np.array_split(largest_first, len(pooled_steps))
+        return [steps[i] for i in random.permutation(len(steps))]
+
+
+def split_evenly(scenes: np.ndarray, count: int) -> list[np.ndarray]:
+    """Split scenes, sorted by size, into parts of similar cost. Three parts take them in the order 0 1 2 2 1 0 0."""
+    turn = np.arange(len(scenes)) % (2 * count)
+    part = np.minimum(turn, 2 * count - 1 - turn)
+    return [scenes[part == number] for number in range(count)]
+
+
+# --- Reading batches ---
 
 
 def seed_everything(*keys: int) -> None:
-    """Seeding afresh at every step leaves the generators no state for a checkpoint to lose."""
+    """Seed every global generator. Doing so at each step leaves them no state for a checkpoint to lose."""
     seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
@@ -33,39 +151,42 @@ def seed_everything(*keys: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def share_cores(world: World, workers: int | None) -> int:
+def share_cores(ranks: Ranks, workers: int | None) -> int:
     """Divide this process's cores between its threads and its data workers. Returns the number of workers."""
     keep_freed_memory()
-    cores = max(1, usable_cores() // world.local_size)
-    cuda = world.device.type == "cuda"
+    cores = max(1, cpu_count() // ranks.local_size)
+    cuda = ranks.device.type == "cuda"
     default = min(8, cores - 1) if cuda else cores // 8
     asked = os.environ.get("OMP_NUM_THREADS")
-    if not asked or (asked == "1" and world.local_size > 1):  # the launcher sets that 1 whatever the machine
+    if not asked or (asked == "1" and ranks.local_size > 1):  # the launcher sets that 1 whatever the machine
         torch.set_num_threads(1 if cuda else cores - default)
     return default if workers is None else workers
 
 
 def spec_of(dataset: Any) -> Spec | None:
-    """The data set that a PyTorch data set gives scenes of, if it says, or has a store that does."""
+    """Return the `Spec` of a PyTorch data set, if it has one, or has a store that does."""
     candidates = (getattr(owner, "spec", None) for owner in (dataset, getattr(dataset, "store", None)))
     return next((spec for spec in candidates if isinstance(spec, Spec)), None)
 
 
 def scene_store(dataset: Any) -> Store | None:
-    """The store of a data set whose batches are a `Batch`, or a subclass. Its forecasts can be written and drawn."""
+    """Return a data set's store, if its batches are a `Batch` of those scenes. Its forecasts can then be written."""
     store = getattr(dataset, "store", None)
-    return store if isinstance(store, Store) and isinstance(dataset.collate_fn([dataset[0]]), Batch) else None
+    if not isinstance(store, Store):
+        return None
+    batch = dataset.collate_fn([dataset[0]])
+    return store if isinstance(batch, Batch) and batch.ids[0] in store.positions else None
 
 
 class Batches(Dataset[Any]):
-    """One or more data sets end to end, indexed by a rank's share of a step."""
+    """One or more data sets end to end. Indexed by a `RankBatch`, it reads and collates those scenes."""
 
     def __init__(self, datasets: Sequence[Any], seed: int) -> None:
         self.datasets, self.seed = datasets, seed
         self._starts = np.cumsum([0, *(len(dataset) for dataset in datasets)])
         if not len(self):
             raise UserError(f"the {type(datasets[0]).__name__} has no scenes. Check --features_dir.")
-        # Any other data set may draw from the global generators, which a thread would share with dropout.
+        # Any other data set may draw from the global generators, which a thread would rank_batch with dropout.
         self.thread_safe = type(datasets[0]).__getitem__ is SceneDataset.__getitem__
 
     def __len__(self) -> int:
@@ -76,35 +197,33 @@ class Batches(Dataset[Any]):
             [d.sizes() if callable(getattr(d, "sizes", None)) else np.ones(len(d)) for d in self.datasets]
         )
 
-    def in_order(self, batch_size: int, world: World) -> list[Share]:
-        """This rank's turns of one pass: no scene is dropped, and none is repeated to even out the ranks."""
-        starts = range(world.rank * batch_size, len(self), world.size * batch_size)
-        return [Share([list(range(i, min(i + batch_size, len(self))))], [1.0], 0, i / len(self)) for i in starts]
-
-    def __getitem__(self, share: Share) -> tuple[Share, list[Any]] | UserError:
+    def __getitem__(self, rank_batch: RankBatch) -> Any:
         try:
-            collate = self.datasets[0].collate_fn
-            samples = [[self._sample(index, share.epoch) for index in scenes] for scenes in share.micro_batches]
-            return share, [collate(micro_batch) for micro_batch in samples]
+            return self.read(rank_batch)
         except UserError as error:
             return error  # raised in a worker, it would come back buried in a traceback
+
+    def read(self, rank_batch: RankBatch) -> tuple[Any, ...]:
+        """Return the `rank_batch` with a collated batch for each of its micro-batches."""
+        samples = [[self._sample(index, rank_batch.epoch) for index in part] for part in rank_batch.micro_batches]
+        return rank_batch, [self.datasets[0].collate_fn(part) for part in samples]
 
     def _sample(self, index: int, epoch: int) -> Any:
         part = int(np.searchsorted(self._starts, index, "right")) - 1
         dataset, within = self.datasets[part], index - int(self._starts[part])
         if self.thread_safe:
-            return dataset.sample(within, np.random.default_rng([self.seed, epoch, index]) if dataset.aug else None)
+            generator = np.random.default_rng([self.seed, epoch, index]) if dataset.aug else None
+            return dataset.sample(dataset.store[within], generator)
         seed_everything(self.seed, epoch, index)
         return dataset[within]
 
     @contextmanager
-    def stream(
-        self, shares: Iterable[Share], device: torch.device, workers: int
-    ) -> Iterator[Iterator[tuple[Share, list[Any]]]]:
-        source: Any = (self[share] for share in shares)
+    def stream(self, rank_batches: Iterable[RankBatch], device: torch.device, workers: int) -> Iterator[Iterator[Any]]:
+        """Yield an iterator over what `read` gives for each `RankBatch`, read ahead and moved to the device."""
+        source: Any = (self[rank_batch] for rank_batch in rank_batches)
         with ExitStack() as stack:
             if workers:
-                source = stack.enter_context(from_workers(self, shares, workers))
+                source = stack.enter_context(from_workers(self, rank_batches, workers))
             if workers or self.thread_safe:
                 source = stack.enter_context(CudaFetcher(source, device))
             else:
@@ -116,3 +235,115 @@ def _unless_refused(item: Any) -> Any:
     if isinstance(item, UserError):
         raise item
     return item
+
+
+# --- Worker processes. They outlive a request to stop, so that the trainer can finish its step and save ---
+
+
+@contextmanager
+def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> Iterator[Iterator[Any]]:
+    """Yield an iterator over `dataset[key]` for each key, in order, read by worker processes."""
+    loader = DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=keys,
+        num_workers=workers,
+        collate_fn=pack,
+        worker_init_fn=_ignore_stop_signals,
+        generator=torch.Generator(),  # so that starting workers draws nothing from the global one
+    )
+    with _stop_signals_held_back():
+        items: Any = iter(loader)
+    try:
+        yield map(unpack, items)
+    finally:
+        items._shutdown_workers()
+        for worker in items._workers:
+            worker.kill()  # PyTorch ends one that is stuck with SIGTERM, which ours ignore
+
+
+def _ignore_stop_signals(_: int) -> None:
+    """Make this worker ignore them. A terminal or a scheduler may signal every process of the job."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def _stop_signals_held_back() -> Iterator[None]:
+    """Block the signals for now. A new process inherits this, until it has chosen to ignore them."""
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+# --- A batch travels from its worker in one block of shared memory ---
+# PyTorch would give each tensor a block of its own, and the trainer would open a connection for every one.
+
+
+_ALIGNMENT = 64  # bytes, as for any new tensor
+
+
+class Parcel(NamedTuple):
+    pickled: bytes  # everything but the tensors' values
+    block: Tensor  # those, as bytes
+
+
+class _Slot(NamedTuple):
+    start: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def within(self, block: Any) -> Tensor:
+        """Return the tensor in the block, with a storage of its own, so that it is tied to no other."""
+        values = torch.frombuffer(block, dtype=self.dtype, count=math.prod(self.shape), offset=self.start)
+        return values.view(self.shape)
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.size = 0
+        self.tensors: list[tuple[_Slot, Tensor]] = []
+
+    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+        if not _is_plain_tensor(value):
+            return None
+        slot = _Slot(self.size, value.dtype, tuple(value.shape))
+        self.tensors.append((slot, value))
+        self.size += _ALIGNMENT * math.ceil(value.nbytes / _ALIGNMENT)
+        return tuple(slot)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, pickled: bytes, block: np.ndarray) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._block = block
+
+    def persistent_load(self, slot: tuple[Any, ...]) -> Tensor:
+        return _Slot(*slot).within(self._block)
+
+
+def pack(item: Any) -> Parcel:
+    file = io.BytesIO()
+    packer = _Packer(file)
+    packer.dump(item)
+    block = torch.empty(packer.size, dtype=torch.uint8).share_memory_()
+    for slot, tensor in packer.tensors:
+        slot.within(block.numpy()).copy_(tensor)
+    return Parcel(file.getvalue(), block)
+
+
+def unpack(parcel: Parcel) -> Any:
+    return _Unpacker(parcel.pickled, parcel.block.numpy()).load()
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    """Whether a value can travel in the block. Any other is pickled whole."""
+    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested or value.is_quantized:
+        return False
+    return value.is_cpu and value.numel() > 0 and not value.requires_grad

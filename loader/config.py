@@ -1,26 +1,74 @@
-"""A config as plain values: read from an `AdvCfg`, changed by `--set`, and stored in checkpoints."""
+"""A config as plain values: read from an `AdvCfg`, changed by `--set`, checked, and stored in checkpoints."""
 
 import ast
 import importlib
+import inspect
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from data.dataset import DatasetSettings
 from data.shared_keys import SharedKeys
 from evaluation.evaluator import EvalSettings
-from loader.roles import ROLES
 from utils.checkpoint import Checkpoint, plain
+from utils.classes import PREFIX, ROOT, current_name, find_module, load_file, resolve_class, resolve_stored
 from utils.errors import UserError, nearest, some
-from utils.moved import PREFIX, current_name
-from utils.opt_classes import OPT_CLASS_KEYS, find_opt_class, is_pytorchs
-from utils.opt_settings import OptSettings, names_a_class
-from utils.resolve import ROOT, find_module, load_file, resolve_class
+from utils.optimizer import OPT_CLASS_KEYS, OptSettings, find_opt_class, is_pytorchs, names_a_class
 from utils.settings import Settings, Size
-from utils.stored_names import resolve_stored
+
+_ENGINE = (f"{PREFIX}loader.", f"{PREFIX}utils.gather")  # it runs the parts, and is none of them
+
+
+class Role(NamedTuple):
+    """What a class in a config must offer. A class that a checkpoint names is called only if it does."""
+
+    key: str  # in its section of the config
+    noun: str
+    methods: tuple[str, ...]
+    suits: Callable[[type], bool] = lambda candidate: True
+
+    def require(self, candidate: type) -> None:
+        offered = dir(candidate)
+        if lacking := [name for name in self.methods if name not in offered]:
+            raise UserError(f"it is not {self.noun}, since it has no {some(lacking)}.")
+        if candidate.__module__.startswith(_ENGINE) or not self.suits(candidate):
+            raise UserError(f"it is not {self.noun}.")
+
+
+def _is_dataset(candidate: type) -> bool:
+    """Whether it has a `collate_fn`, or takes a data set's arguments, so that its constructor may set one."""
+    usual = dict.fromkeys(("mode", "obs_len", "pred_len", "verbose", "aug"))
+    return hasattr(candidate, "collate_fn") or _takes(candidate, "__init__", 1, **usual)
+
+
+def _is_loss(candidate: type) -> bool:
+    """Whether it is built from `(cfg, device)`, and called with `(out, data)`."""
+    call = "forward" if candidate.__call__ is nn.Module.__call__ else "__call__"
+    return _takes(candidate, "__init__", 2) and _takes(candidate, call, 2)
+
+
+def _takes(candidate: type, method: str, count: int, **keywords: Any) -> bool:
+    """Whether a method can be called with `count` arguments and these keywords."""
+    takes_self = inspect.isfunction(inspect.getattr_static(candidate, method))
+    try:
+        inspect.signature(getattr(candidate, method)).bind(*[None] * (count + takes_self), **keywords)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+ROLES = {
+    "dataset": Role("dataset", "a data set", ("__len__", "__getitem__"), _is_dataset),
+    "net": Role("network", "a network", ("pre_process", "post_process"), lambda found: issubclass(found, nn.Module)),
+    "loss": Role("loss_fn", "a loss", ("__call__",), _is_loss),
+    "eval": Role("evaluator", "an evaluator", ("evaluate",)),
+}
+
 
 CLASS_KEYS = {section: role.key for section, role in ROLES.items()}
 SECTIONS = ("dataset", "net", "loss", "opt", "eval")
@@ -52,14 +100,23 @@ class Recipe(Settings):
 
 @dataclass(frozen=True)
 class Config:
+    """The five sections of an `AdvCfg` and its recipe, with the ways to find the classes that they name."""
+
     sections: dict[str, dict[str, Any]]
     recipe: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's config, where its classes are looked for first
     stored_classes: frozenset[str] = frozenset()  # the sections, or "opt.key"s, whose class only a checkpoint named
 
+    def __post_init__(self) -> None:
+        """Give each class that has moved its present name, so that an older config runs, and compares as the same."""
+        for section, key in CLASS_KEYS.items():
+            self.sections[section][key] = current_name(self.sections[section][key], self.folder)
+        if isinstance(metrics := self.sections["eval"].get("extra_metrics"), list | tuple):
+            self.sections["eval"]["extra_metrics"] = [current_name(name, self.folder) for name in metrics]
+
     @staticmethod
     def load(source: str | Path) -> "Config":
-        """From a module's name, or a .py file."""
+        """Read the `AdvCfg` of a module's name, or of a .py file."""
         is_file = str(source).endswith(".py")
         if is_file and not Path(source).is_file():
             raise UserError(f"the config {source} does not exist.")
@@ -67,7 +124,7 @@ class Config:
 
     @staticmethod
     def shipped(name: str) -> "Config":
-        """One of Lanecast's own, such as "qcnet_av2_cfg", even if the user has a file of that name."""
+        """Read one of Lanecast's own configs, such as "qcnet_av2_cfg", even if the user has a file of that name."""
         return Config._read(name, lambda: importlib.import_module(f"{PREFIX}config.{name}"))
 
     @staticmethod
@@ -91,6 +148,7 @@ class Config:
 
     @staticmethod
     def of(checkpoint: Checkpoint, name: object) -> "Config":
+        """Return the config that a checkpoint carries. `name` is its file's."""
         if "config" not in checkpoint:
             raise UserError(f"{name} carries no config. Name it with --adv_cfg_path.")
         sections = checkpoint["config"]
@@ -99,7 +157,7 @@ class Config:
         if lacking:
             raise UserError(f"the config in {name} lacks {some(lacking)}. Name a whole one with --adv_cfg_path.")
         stored_classes = frozenset([*CLASS_KEYS, *(f"opt.{key}" for key in OPT_CLASS_KEYS)])
-        return Config(sections, checkpoint.get("recipe", {}), checkpoint.get("config_folder"), stored_classes)
+        return Config(deepcopy(sections), checkpoint.get("recipe", {}), checkpoint.get("config_folder"), stored_classes)
 
     def stored(self) -> dict[str, Any]:
         return plain({"config": self.sections, "recipe": self.recipe, "config_folder": self.folder})
@@ -108,14 +166,14 @@ class Config:
         return deepcopy(self.sections[section])
 
     def class_names(self) -> list[Any]:
-        """Every "module:Class" in it, but for PyTorch's own optimisers and schedulers."""
+        """List every "module:Class" in the config, but for PyTorch's own optimisers and schedulers."""
         of_parts = [self.sections[section][key] for section, key in CLASS_KEYS.items()]
         of_opt = [self.sections["opt"][key] for key in self.opt_class_keys()]
         extra_metrics = EvalSettings.read(self.sections["eval"]).extra_metrics
         return [*of_parts, *(name for name in of_opt if not is_pytorchs(name)), *extra_metrics]
 
     def opt_class_keys(self) -> list[str]:
-        """Which of `opt.opt` and `opt.scheduler` name a class."""
+        """Return which of `opt.opt` and `opt.scheduler` name a class."""
         return [key for key in OPT_CLASS_KEYS if names_a_class(self.sections["opt"].get(key))]
 
     def opt_class(self, key: str) -> type:
@@ -123,7 +181,7 @@ class Config:
         return find_opt_class(key, self.sections["opt"][key], lambda reference: resolve(reference, self.folder))
 
     def named_class(self, section: str, check_role: bool = False) -> type:
-        """A class that only a checkpoint has named always has its role checked."""
+        """Import a section's class. One that only a checkpoint has named always has its role checked."""
         role, is_stored = ROLES[section], section in self.stored_classes
         reference = self.sections[section][role.key]
         try:
@@ -142,11 +200,11 @@ class Config:
             return None
 
     def settings_type(self, section: str) -> type[Settings] | None:
-        """The record that a section's class reads it into, if it has one."""
+        """Return the record that a section's class reads it into, if it has one."""
         return OptSettings if section == "opt" else getattr(self.named_class(section), "settings_type", None)
 
     def defaults(self, section: str) -> dict[str, Any]:
-        """What the keys that a section leaves out stand for."""
+        """Return the values of the keys that a section leaves out."""
         record = _COMMON.get(section) or self.settings_type(section)
         return {"g_step_s": SharedKeys.g_step_s} | (record.defaults() if record else {})
 
@@ -173,14 +231,14 @@ class Config:
         return config
 
     def differences(self, saved: "Config") -> list[str]:
-        """A key that one of the two leaves at its default is no difference, and nor is a class's older name."""
+        """Describe each key that differs from `saved`. One that is left at its default is no difference."""
 
         def flat(config: Config) -> dict[str, Any]:
             values = {}
             for section in SECTIONS:
                 for key, value in plain(self.defaults(section) | config.sections[section]).items():
                     is_class = key == CLASS_KEYS.get(section)
-                    values[f"{section}.{key}"] = current_name(str(value)) if is_class else value
+                    values[f"{section}.{key}"] = str(value).removeprefix("lanecast.") if is_class else value
             return values
 
         now, then = flat(self), flat(saved)
@@ -198,3 +256,74 @@ def _parse(name: str, text: str, old: Any) -> Any:
     if isinstance(old, list | tuple) and not isinstance(value, list | tuple):
         raise UserError(f"--set {name}={text}: give a list, such as {list(old)}.")
     return value
+
+
+# --- Checks before a run starts. A wrong value is refused, and a key without effect gets a warning ---
+
+
+_SHARED_KEYS = [field.name for field in fields(SharedKeys)]
+_SET_BY_THE_LOADER = ("dir", "mode", "obs_len", "pred_len", "verbose", "aug")  # arguments of a data set
+
+
+def check_config(config: Config, sections: Iterable[str]) -> list[str]:
+    """Refuse a value of the wrong type or range, and a class that does not fit its role. Returns the warnings."""
+    warnings = []
+    keys_read = set(_SHARED_KEYS)
+    has_own_part = False
+    for section in sections:
+        values = config.sections[section]
+        if section == "opt":
+            warnings += _check(OptSettings, values, [])
+            continue
+        build = config.named_class(section, check_role=True)
+        parameters = list(inspect.signature(build).parameters) if section == "dataset" else []
+        if "settings_type" in vars(build):
+            arguments = [name for name in parameters if name not in _SET_BY_THE_LOADER]
+            record = vars(build)["settings_type"]
+            warnings += _check(record, values, [CLASS_KEYS[section], *arguments])
+            keys_read |= {field.name for field in fields(record)}
+            continue
+        # A user's class may read any key, and give one of ours another meaning. Its values are left to its constructor.
+        has_own_part = True
+        if section == "dataset" and hasattr(build, "settings_type"):
+            warnings += _keys_not_passed(values, parameters)
+    if not has_own_part:
+        warnings += _check_shared_keys(config, keys_read)
+    return warnings + _check(Recipe, config.recipe, [])
+
+
+def _check(record: type[Settings], values: dict[str, Any], also_known: list[str]) -> list[str]:
+    settings = record.read(values)
+    known = [field.name for field in fields(record)] + also_known
+    unread = [str(key) for key in values if key not in known and not str(key).startswith("g_")]
+    warnings = [f"nothing reads the key {record.section}.{key}. {_advice(key, known)}".strip() for key in unread]
+    defaults = record.defaults()
+    for key, reason in settings.idle_keys().items():
+        if plain(values.get(key)) not in (None, defaults[key]):
+            warnings.append(f"{record.section}.{key} has no effect, since {reason}.")
+    return warnings
+
+
+def _advice(key: str, known: list[str]) -> str:
+    others = [name for name in known if name not in CLASS_KEYS.values()]
+    return nearest(key, others) if others else ""
+
+
+def _check_shared_keys(config: Config, keys_read: set[str]) -> list[str]:
+    """Check that the data set and the network agree on the steps, and name `g_` keys that nothing reads."""
+    shared = {section: SharedKeys.read(values, section) for section, values in config.sections.items()}
+    for key in ("g_obs_len", "g_pred_len"):
+        of_dataset, of_net = getattr(shared["dataset"], key), getattr(shared["net"], key)
+        if of_dataset != of_net and key in config.sections["net"]:
+            raise UserError(f"dataset.{key} is {of_dataset}, but net.{key} is {of_net}. Give both the same.")
+    keys = {str(key) for values in config.sections.values() for key in values}
+    unread = sorted(key for key in keys - keys_read if key.startswith("g_"))
+    return [f"nothing reads the key {key}. {nearest(key, _SHARED_KEYS)}" for key in unread]
+
+
+def _keys_not_passed(values: dict[str, Any], parameters: list[str]) -> list[str]:
+    """Warn of changed keys that a subclass of our data set does not get, as its constructor omits them."""
+    defaults = DatasetSettings.defaults()
+    changed = [key for key in defaults if plain(values.get(key, defaults[key])) != defaults[key]]
+    lost = [key for key in changed if key not in (*parameters, "whole_map")]  # the loader itself sees to the map
+    return [f"dataset.{key} does not reach {values['dataset']}, whose constructor does not name it." for key in lost]

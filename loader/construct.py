@@ -30,7 +30,7 @@ _LEGACY_TENSOR_CONSTRUCTOR = {
 
 
 class ConstructorManager:
-    """There is one `torch` module, so the state is the class's."""
+    """Swaps functions of the `torch` module. There is one such module, so the state is the class's."""
 
     overwrites: dict[str, Swap] = {}
     changed = False
@@ -90,7 +90,7 @@ def _eye(n: int, m: int | None = None, **kwargs: Any) -> torch.Tensor:
 
 
 def _legacy(dtype: torch.dtype, *args: Any, **_: Any) -> torch.Tensor:
-    """`FloatTensor(2, 3)` and `FloatTensor(torch.Size(...))` take sizes; `FloatTensor([2, 3])` takes values."""
+    """Stand in for `FloatTensor` and its kin, which take either sizes, as in `(2, 3)`, or values, as in `[2, 3]`."""
     if all(isinstance(arg, Integral) for arg in args):
         return torch.empty(args or (0,), dtype=dtype)
     return torch.empty(args[0] if isinstance(args[0], torch.Size) else torch.as_tensor(args[0]).shape, dtype=dtype)
@@ -98,7 +98,7 @@ def _legacy(dtype: torch.dtype, *args: Any, **_: Any) -> torch.Tensor:
 
 @contextmanager
 def without_storage() -> Iterator[None]:
-    """Tensors made here have shapes and no values. Never train such a model: its buffers hold nothing."""
+    """Make new tensors have shapes and no values. Never train such a model: its buffers hold nothing."""
     __import__("torch._dynamo")  # meta kernels load it, and it must record the real constructors
     swaps: dict[str, Any] = {name: partial(_on_meta, getattr(torch, name)) for name in _NORMAL_FACTORY}
     swaps |= dict.fromkeys(_NO_META_FACTORY, _eye)

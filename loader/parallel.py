@@ -12,7 +12,7 @@ from utils.tensors import to_device
 
 
 class DataParallelWrapper(DictGatherDataParallel):
-    """Stands in for its module: the same attributes and the same state dict. A `Batch` is split by scene."""
+    """A `DataParallel` with its module's attributes and state dict, which splits a `Batch` by scene."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,7 +41,7 @@ class DataParallelWrapper(DictGatherDataParallel):
 
 
 def _add_module_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    """A parent loads its children by their real names, and never calls their `load_state_dict`."""
+    """Rename the keys for a parent module, which loads its children without their `load_state_dict`."""
     own = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
     state.update({f"{prefix}module.{key}": value for key, value in own.items()})
 

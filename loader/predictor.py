@@ -1,40 +1,39 @@
-"""Forecasts from other code."""
+"""Running a trained network: `Predictor` takes scenes, and `Pipeline` takes a batch."""
 
 import itertools
 import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
+from torch import nn
 
 from data.batch import Batch
 from data.collate import batch_of
-from data.scene import Scene
-from data.scene_list import SceneList
+from data.dataset import SceneList
+from data.scene import Scene, crop
 from data.spec import Spec
 from data.vocabulary import Horizon
-from data.window import crop
-from evaluation.forecast import Forecast
-from evaluation.from_batch import split_scenes
+from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
-from loader.pipeline import Pipeline, require_finite, run_network
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
-from utils.moved import current_name
-from utils.runtime import keep_freed_memory
+from utils.processes import keep_freed_memory
+from utils.tensors import to_device
 
 if TYPE_CHECKING:
-    from data.recordings.recording import Recording
+    from data.recordings import Recording
 
-_OUR_DATASET = "data.dataset:SceneDataset"
+_OUR_DATASET = ("data.dataset:SceneDataset", "lanecast.data.dataset:SceneDataset")
 BATCH_SIZE = 16
 
 
 class Predictor:
-    """`Predictor.from_checkpoint("best.tar").predict(Scene.from_path("2645.csv"))`
+    """Forecasts scenes: `Predictor.from_checkpoint("best.tar").predict(Scene.from_path("2645.csv"))`.
 
     With the `loader` that built the network, it knows the model's data set, and makes batches as training did.
     """
@@ -45,7 +44,7 @@ class Predictor:
         self.net, self.horizon = net.eval(), horizon
         self.spec: Spec | None = loader.spec if loader else None
         self._whole_map = loader.reads_whole_map if loader else getattr(net, "whole_map", False)
-        has_own_dataset = loader is not None and current_name(str(loader.config["dataset"]["dataset"])) != _OUR_DATASET
+        has_own_dataset = loader is not None and loader.config["dataset"]["dataset"] not in _OUR_DATASET
         self._loader = loader if has_own_dataset else None
         self._pipeline = Pipeline(net, torch.device(device))
 
@@ -58,7 +57,7 @@ class Predictor:
         shipped_only: bool = False,
         num_modes: int | None = None,
     ) -> "Predictor":
-        """Ours, or one that the code of SIMPL, QCNet, EMP or HiVT wrote. By default it runs on CUDA, if there is any.
+        """Load a checkpoint of ours, SIMPL's, QCNet's, EMP's or HiVT's, by default onto a GPU if there is one.
 
         `shipped_only` refuses a checkpoint that names any class but Lanecast's. Use it for a downloaded file.
         `num_modes` asks for another K than training had, which Routecast can give.
@@ -78,7 +77,7 @@ class Predictor:
     def predict(
         self, scene: Scene | Iterable[Scene], agents: str = "all", batch_size: int = BATCH_SIZE
     ) -> Forecast | list[Forecast]:
-        """In the city frame, the focal agent first. `agents` is `focal`, `scored`, `complete` or `all`.
+        """Forecast the `focal`, `scored`, `complete` or `all` agents, in the city frame, the focal one first.
 
         Many scenes, such as a list or a whole `Store`, give a list in their order, and are read a batch at a time.
         """
@@ -97,7 +96,7 @@ class Predictor:
     def predict_along(
         self, recording: "Recording", agents: str = "all", stride: int = 1
     ) -> Iterator[tuple[Scene, Forecast]]:
-        """A scene and its forecast at every `stride` steps of the model's rate, from the recording's start to its end.
+        """Yield a scene and its forecast at every `stride` steps of the model's rate, along a recording.
 
         The map is prepared once, and no forecast reads a later row. A step at which nobody is seen gives nothing.
         """
@@ -113,14 +112,14 @@ class Predictor:
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
-        """All in one batch."""
+        """Forecast scenes in one batch."""
         if not scenes:
             return []
         return split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
 
     @torch.no_grad()
     def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: str = "all") -> np.ndarray:
-        """How likely each agent is to take each of some paths: [agents, paths, steps, 2] -> [agents, paths].
+        """Return each agent's log-likelihood of some paths: [agents, paths, steps, 2] -> [agents, paths].
 
         `xy` is laid out as in the forecast for the same `agents`. A path may end early, with NaN from there on.
         """
@@ -161,10 +160,7 @@ class Predictor:
         return crop(scene, *self.horizon)
 
     def _batch_as_in_training(self, scenes: SceneList, agents: str) -> Batch | None:
-        """From the config's own data set class, so that the batch has whatever fields the user added to it.
-
-        None if a plain batch is to be used.
-        """
+        """Collate with the config's own data set class, which may add fields. None means to use a plain batch."""
         if self._loader is None:
             return None
         try:
@@ -178,3 +174,53 @@ class Predictor:
         name = self._loader.config["dataset"]["dataset"]
         warnings.warn(f"{name} cannot take scenes in memory ({fault}), so the network gets a plain Batch", stacklevel=3)
         return None
+
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
+
+
+def run_network(net: Any, batch: Any, device: torch.device, precision: str) -> Any:
+    """Build the inputs in full precision, and run the network in the precision that is asked for."""
+    with _quickest_mode(net, device):
+        with without_tf32():
+            inputs = net.pre_process(batch)
+        with autocast(device, precision):
+            return net(inputs)
+
+
+def _quickest_mode(net: Any, device: torch.device) -> AbstractContextManager[Any]:
+    """Return inference mode where a network allows it on a CPU. It has not been tried on a GPU."""
+    is_allowed = getattr(net, "allows_inference_mode", False) and not net.training and device.type == "cpu"
+    return torch.inference_mode() if is_allowed and not torch.is_grad_enabled() else nullcontext()
+
+
+def forecast_rows(net: Any, post_out: dict[str, Any], batch: Batch) -> Rows:
+    return target_rows(post_out, batch, getattr(net, "joint", None))
+
+
+class Pipeline(nn.Module):
+    """A network as one call: a batch in, and forecasts in the city frame out."""
+
+    def __init__(self, net: Any, device: torch.device | None = None, precision: str = "fp32") -> None:
+        """Without a `device`, the pipeline works wherever the batch already is."""
+        super().__init__()
+        self.net, self.device, self.precision = net, device, precision
+
+    def forward(self, batch: Batch) -> Rows:
+        """Forecast the batch's targets, or those of them that the network offers."""
+        batch = to_device(batch, self.device) if self.device else batch
+        with without_tf32():
+            out = run_network(self.net, batch, batch.origin.device, self.precision)
+            return forecast_rows(self.net, self.net.post_process(out), batch)
+
+
+def require_finite(rows: Rows) -> Rows:
+    sound = rows["xy"].isfinite().flatten(1).all(1) & rows["prob"].isfinite().all(1)
+    if not sound.all():
+        scene = rows["scene_id"][int(sound.byte().argmin())]
+        raise UserError(f"the forecast for scene {scene} is not finite. Check the checkpoint, or use --precision fp32.")
+    return rows

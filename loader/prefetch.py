@@ -12,7 +12,7 @@ from utils.tensors import map_tensors, to_device
 
 
 class CudaFetcher:
-    """A thread keeps up to `queue_size` batches on the device. On CUDA it copies on a stream of its own.
+    """Keeps up to `queue_size` batches ready on the device, from a thread, and on CUDA from a stream of its own.
 
     Both sides wait on a condition, so nothing polls; `close()` wakes the thread at once, well within `sleep`.
     """
@@ -35,7 +35,7 @@ class CudaFetcher:
             self._thread.start()
 
     def close(self) -> None:
-        """Returns once the thread has ended: at once, or after the batch that it is reading."""
+        """Stop the thread. This returns at once, or after the batch that it is reading."""
         with self._change:
             self._end = StopIteration()
             self._ready.clear()

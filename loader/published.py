@@ -15,7 +15,7 @@ from utils.errors import UserError, some
 
 @dataclass(frozen=True)
 class _Family:
-    """What becomes of its authors' hyper-parameters. One that has the name of a key of `net` needs no entry."""
+    """How the authors' hyper-parameters map to our keys. One that has the name of a key of `net` needs no entry."""
 
     renamed: dict[str, str] = field(default_factory=dict)  # to "section.key", or to a "g_" key of every section
     fixed: dict[str, Any] = field(default_factory=dict)  # the only values that are implemented
@@ -39,7 +39,7 @@ _HIVT_SMALL_WIDTH = 64
 
 
 def config_for(checkpoint: Checkpoint, path: object) -> tuple[str, Config]:
-    """The name of the shipped config that a checkpoint with none of its own stands for, and that config as changed."""
+    """Return the name of the shipped config that a checkpoint stands for, and that config with its changes."""
     found = _recognise(checkpoint["state_dict"])
     if found is None:
         raise UserError(
@@ -66,7 +66,7 @@ def config_for(checkpoint: Checkpoint, path: object) -> tuple[str, Config]:
 
 
 def warn_of_differences(checkpoint: Checkpoint, path: object, config: Config) -> None:
-    """A named config has the last word. But a radius changes no weight's shape, so a wrong one would go unnoticed."""
+    """Warn where a named config differs from the file's settings, such as a radius, which no shape shows."""
     found = _recognise(checkpoint["state_dict"]) if checkpoint.get("hyper_parameters") else None
     if found is None or Config.shipped(found[0])["net"]["network"] != config["net"]["network"]:
         return

@@ -1,6 +1,7 @@
-"""What the shipped networks and losses share."""
+"""The base classes of networks and losses, and the parts of a loss that several models use."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 from data.batch import Batch
 from data.shared_keys import SharedKeys
 from utils.errors import UserError
+from utils.geometry import length
+from utils.settings import Settings
 from utils.tensors import to_device
 
 Tensors = dict[str, Tensor]
@@ -33,10 +36,10 @@ class Forecaster(nn.Module):
     joint: bool | None = None  # whether mode k of all a scene's agents is one world; see `Forecast.joint`
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A subclass may predict worlds although its parent does not, so each class says `joint = False` for itself.
+        """Keep three promises from being inherited, since a subclass may break what its parent kept.
 
-        Likewise `compiles_whole`, since a subclass may read fields of the batch that are not padded; and
-        `allows_inference_mode`, since a tensor that it kept from a forecast could not be used in training.
+        It may predict worlds (`joint`), read fields that are not padded (`compiles_whole`), or keep a tensor from a
+        forecast for training (`allows_inference_mode`).
         """
         super().__init_subclass__(**options)
         cls.compiles_whole = vars(cls).get("compiles_whole", False)
@@ -60,11 +63,11 @@ class Forecaster(nn.Module):
             return self.build_inputs(data if data.kind.device == self.device else to_device(data, self.device))
 
     def build_inputs(self, data: Batch) -> Any:
-        """The network's inputs, from everything in the batch but its `future`."""
+        """Build the network's inputs, from everything in the batch but its `future`."""
         raise NotImplementedError
 
     def post_process(self, out: Tensors) -> Tensors:
-        """`traj_pred` and `prob_pred` for the focal agents, and `agent_*` for all targets, in the scene's frame."""
+        """Move the paths to the scene's frame: `traj_pred` and `prob_pred` of focal agents, `agent_*` of all."""
         with torch.autocast(self.device.type, enabled=False):
             xy = (out["xy"].flatten(1, 2) @ out["frame"].mT + out["anchor"][:, None]).view_as(out["xy"])
         result = {"agent_traj": xy, "agent_prob": out["prob"], "agent_index": out["index"]}
@@ -74,7 +77,7 @@ class Forecaster(nn.Module):
 
 
 class MeanLoss(nn.Module):
-    """A sum of means, each offered as its sum and its count.
+    """A loss that is a sum of means, each offered as its sum and its count.
 
     The trainer divides by the count over all ranks and micro-batches, so that no split changes the gradient. A term
     may be a vector of sums with a vector of counts, such as one a step; its means are then added up.
@@ -85,10 +88,11 @@ class MeanLoss(nn.Module):
         self.cfg = cfg
 
     def terms(self, out: Tensors, data: Batch) -> Terms:
+        """Return the sum and the count of each term, by its name."""
         raise NotImplementedError
 
     def counts(self, data: Batch) -> Tensor | None:
-        """The terms' counts in one vector, if the data alone settle them. Else `--accumulate` costs a forward pass."""
+        """Return the terms' counts in one vector, if the data alone settle them. Else `--accumulate` costs a pass."""
         return None
 
     def forward(self, out: Tensors, data: Batch) -> Tensors:
@@ -98,7 +102,7 @@ class MeanLoss(nn.Module):
 
 
 def require_room(data: Batch, pairs: Sequence[int], most_pairs: float) -> None:
-    """For a network that searches all pairs of agents and map elements. `pairs` has each scene's number."""
+    """Refuse a scene with too many pairs of agents and map elements to search. `pairs` has each scene's number."""
     for scene_id, count in zip(data.ids, pairs, strict=True):
         if count > most_pairs:
             raise UserError(
@@ -108,6 +112,36 @@ def require_room(data: Batch, pairs: Sequence[int], most_pairs: float) -> None:
 
 
 def local_truth(out: Tensors, data: Batch) -> tuple[Tensor, Tensor]:
-    """The targets' futures in their own frames, [targets, steps, 2], and their mask."""
+    """Return the targets' futures in their own frames, [targets, steps, 2], and their mask."""
     scene, agent = out["index"].unbind(1)
     return (data.future.xy[scene, agent] - out["anchor"][:, None]) @ out["frame"], data.future.valid[scene, agent]
+
+
+def offers_terms(loss_fn: Any) -> bool:
+    """Whether a loss can be taken as sums and counts: it is a `MeanLoss` that has kept its `forward`."""
+    return isinstance(loss_fn, MeanLoss) and type(loss_fn).forward is MeanLoss.forward
+
+
+@dataclass(frozen=True)
+class LossWithoutKeys(Settings):
+    """The settings of a loss that has no keys, so that any key given to it is reported as unread."""
+
+    section = "loss"
+
+
+def summed_distance(xy: Tensor, truth: Tensor, valid: Tensor) -> Tensor:
+    """Return each mode's distance from the truth, summed over the seen steps, with no gradient: [targets, modes].
+
+    xy: [targets, modes, steps, 2]; truth: [targets, steps, 2]; valid: [targets, steps].
+    """
+    return (length(xy - truth[:, None]) * valid[:, None]).sum(2).detach()
+
+
+def of_mode(values: Tensor, mode: Tensor) -> Tensor:
+    """Pick one mode of each target: [targets, modes, steps, 2], [targets] -> [targets, steps, 2]."""
+    return values.take_along_dim(mode[:, None, None, None], 1).squeeze(1)
+
+
+def laplace_cost(xy: Tensor, scale: Tensor, truth: Tensor) -> Tensor:
+    """Return the truth's negative log-likelihood under a Laplace distribution, x and y together: [..., 2] -> [...]."""
+    return ((2 * scale).log() + (truth - xy).abs() / scale).sum(-1)

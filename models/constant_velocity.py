@@ -7,8 +7,8 @@ import torch
 
 from data.batch import Batch, first_rows
 from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
+from utils.arrays import last_seen
 from utils.geometry import at_step, length
-from utils.masks import last_seen
 from utils.settings import Count, Settings
 
 
@@ -25,7 +25,7 @@ class DistanceLossSettings(Settings):
 
 
 class ConstantVelocity(Forecaster):
-    """Every mode keeps the mean velocity of the last `window` steps."""
+    """Predicts that every agent keeps its mean velocity of the last `window` steps, in every mode."""
 
     settings_type = ConstantVelocitySettings
     joint = False

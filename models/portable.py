@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.links import links_of
+from data.map_builder import links_of
 from utils.errors import UserError
 
 _NO_LINK = -1
 
 
 def onnx_inputs(scene: Any, links: bool = False) -> dict[str, np.ndarray]:
-    """A `Scene` as an exported model's inputs. With `links` they are Routecast's, which include any signals."""
+    """Convert a `Scene` to an exported model's inputs. With `links` they are Routecast's, with any signals."""
     tracks, past = scene.tracks, np.s_[:, : scene.obs_len]
     inputs = {"xy": tracks.xy[past], "valid": tracks.valid[past], "kind": tracks.kind.astype(np.int64)}
     inputs |= {"ego": tracks.ego, "lane_xy": scene.lanes.xy, "lane_flags": scene.lanes.flags}
@@ -27,12 +27,12 @@ def onnx_inputs(scene: Any, links: bool = False) -> dict[str, np.ndarray]:
 
 
 def axis_of(name: str) -> str:
-    """What an input has one row for."""
+    """Name what an input has one row for."""
     return "links" if name == "lane_links" else "pieces" if name.startswith("lane") else "agents"
 
 
 def padded(inputs: dict[str, np.ndarray], agents: int, pieces: int, links: int | None = None) -> dict[str, np.ndarray]:
-    """`onnx_inputs` at fixed sizes, with `lane_valid`, for a model that was exported with --masks.
+    """Pad `onnx_inputs` to fixed sizes, and add `lane_valid`, for a model that was exported with --masks.
 
     By default there is room for twice as many links as pieces.
     """
@@ -48,5 +48,5 @@ def padded(inputs: dict[str, np.ndarray], agents: int, pieces: int, links: int |
 
 
 def with_spare_row(values: Tensor) -> Tensor:
-    """[pieces, ...] -> [1, pieces + 1, ...]. The empty row lets a scene have no lanes."""
+    """Add an empty row, which lets a scene have no lanes: [pieces, ...] -> [1, pieces + 1, ...]."""
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[None]

@@ -9,10 +9,10 @@ from hypothesis import settings
 import train
 from data.readers.argoverse import find_splits
 from data.store.writer import write_store
-from data.synthetic.raw import write_raw
-from data.synthetic.source import synthetic_splits
-from models.routecast.loops.compiler import without_loops
+from data.synthetic import synthetic_splits, write_raw
+from models.routecast.jit import without_loops
 from tests.support import ROOT, TINY
+from utils import files
 
 SLOW_FILES = [
     "test_resume",
@@ -92,6 +92,11 @@ def either_form(request):
     """Routecast's compiled loops, which a CPU takes, and then the tensor forms, which a GPU does."""
     with without_loops() if request.param == "tensors" else nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def short_wait_for_locks(monkeypatch):
+    monkeypatch.setattr(files, "LOCK_WAIT_S", 0.2)
 
 
 @pytest.fixture

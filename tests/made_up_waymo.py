@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from data.readers.tfrecord import check_of
+from data.readers.waymo_format import check_of
 
 STEPS, NOW = 91, 10
 CORNER = np.array([7000.123456789, -3000.987654321])  # as far from the origin as Waymo's coordinates are

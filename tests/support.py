@@ -14,8 +14,9 @@ import torch
 
 import eval as eval_script
 from data.readers.eth_ucy import STANDARD_ROWS
-from data.spec import HORIZONS
-from data.store import record
+from data.spec import HORIZONS, SPECS
+from data.store import format as record
+from evaluation.submission import submission_type
 from loader import Loader, Predictor
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -143,3 +144,8 @@ def wait_until(condition, process):
 def official_av2(module):
     """A module of Argoverse 2's own package. The test is skipped without it."""
     return pytest.importorskip(f"av2.{module}")
+
+
+def write_submission(path, data_ver, scene_ids):
+    spec = SPECS[data_ver]
+    return submission_type(spec)(spec, scene_ids).written_to(path)

@@ -14,7 +14,6 @@ from data.store import Store
 from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import write_waymo
 from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
-from utils import flags
 
 MANUAL = ["data", "own_data", "configs", "batch", "training", "evaluation", "routecast", "library", "from_simpl"]
 MANUAL += ["waymo", "recordings"]
@@ -100,7 +99,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
 def test_every_command_parses_and_every_link_leads_somewhere(page):
     for language, block in blocks(page):
         for script, words in {"bash": expanded_commands, "sh": commands}.get(language, lambda _: ())(block):
-            getattr(flags, f"{script}_flags")().parse_args(words)
+            importlib.import_module(script).build_parser().parse_args(words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()

@@ -11,7 +11,6 @@ LAYERS = [
     ["data"],
     ["models", "evaluation"],
     ["loader", "config"],
-    ["training"],
     ["scripts"],
     ["benchmarks"],
 ]
@@ -22,11 +21,12 @@ FILES = {
 }
 CALLED_UPWARD = {  # by Scene.from_* and Scene.plot, which import them when they are called
     ("data.scene", "data.readers.argoverse"),
-    ("data.scene", "data.readers.argoverse_api"),
-    ("data.scene", "data.readers.convert"),
+    ("data.scene", "data.readers.av1"),
+    ("data.scene", "data.readers.av2"),
     ("data.scene", "data.readers.frame"),
     ("data.scene", "evaluation.forecast"),
     ("data.scene", "evaluation.plot"),
+    ("utils.evaluator", "evaluation.evaluator"),  # where the config convention looks for the evaluator
 }
 
 

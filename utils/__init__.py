@@ -1,5 +1,1 @@
-"""Small parts that know nothing about traffic. Nothing here imports the rest of the project."""
-
-from utils.moved import find_moved_modules
-
-find_moved_modules()
+"""Small parts that know nothing about traffic. Only `evaluator.py` imports the rest of the project."""

@@ -47,7 +47,7 @@ class _Header(msgspec.Struct):
 
 
 def plain(value: Any) -> Any:
-    """What JSON and `weights_only=True` both accept. An object that is neither is recorded by its type's name."""
+    """Convert a value to what JSON and `weights_only=True` both accept. Any other object becomes its type's name."""
     if isinstance(value, np.generic | np.ndarray | Tensor):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -67,7 +67,7 @@ def save_checkpoint(path: Path, content: Checkpoint) -> None:
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """Ours, or another program's with a `state_dict`, such as SIMPL's or PyTorch Lightning's."""
+    """Read a checkpoint of ours, or another program's with a `state_dict`, such as SIMPL's or Lightning's."""
     if not Path(path).is_file():
         raise UserError(f"the checkpoint {path} is not a file. Name a .tar, such as a run's last.tar.")
     try:
@@ -133,6 +133,7 @@ def fit_of(model: nn.Module, weights: Mapping[str, Any]) -> Fit:
 
 
 def check_weights(model: nn.Module, weights: Mapping[str, Any], name: object) -> None:
+    """Refuse weights whose names or shapes differ from the network's. `name` is their file's."""
     fit = fit_of(model, weights)
     faults = {"it lacks": fit.lacking, "it has extra": fit.extra, "shapes differ in": fit.other_shape}
     if listed := [f"{fault} {some(keys, 3)}" for fault, keys in faults.items() if keys]:

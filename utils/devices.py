@@ -1,4 +1,4 @@
-"""Choosing the device, saying which it is, and keeping its arithmetic exact."""
+"""Choosing the device, and setting it up: exact arithmetic, the form of a step that suits it, and compiler options."""
 
 import os
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ _acts_as_a_gpu = False
 
 
 def choose_device(name: str | None) -> torch.device:
+    """Return the device that --device names. By default, that is this rank's GPU if there is one."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
@@ -30,7 +31,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def describe_device(device: torch.device, asked: str | None, use_cuda: bool) -> str:
-    """The line that a script starts with, and a warning if a GPU was expected. `asked` is the text of --device."""
+    """Return the line that names the device, with a warning if a GPU was expected. `asked` is --device."""
     if device.type == "cuda":
         return f"device: {device}"
     has_idle_gpu = torch.cuda.device_count() > 0  # the driver lists even those that this build cannot use
@@ -49,13 +50,16 @@ def counts_as_a_gpu(tensor: torch.Tensor) -> bool:
 
 
 def prefers_few_calls(tensor: torch.Tensor) -> bool:
-    """A GPU spends its time waiting for operator calls. A CPU, or a compiled graph, spends it on the arithmetic."""
+    """Whether a step should take its form with fewer operator calls, even at the cost of more arithmetic.
+
+    A GPU spends its time waiting for calls. A CPU, or a compiled graph, spends it on the arithmetic.
+    """
     return counts_as_a_gpu(tensor) and not torch.compiler.is_compiling()
 
 
 @contextmanager
 def as_on_a_gpu() -> Iterator[None]:
-    """Makes a CPU take the forms that a GPU prefers, so that they can be counted and tested without one."""
+    """Make a CPU take the forms that a GPU prefers, so that they can be counted and tested without one."""
     global _acts_as_a_gpu
     before, _acts_as_a_gpu = _acts_as_a_gpu, True
     try:
@@ -66,7 +70,7 @@ def as_on_a_gpu() -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """TF32 keeps 10 bits of a float32's 23, which is centimetres at 100 m. Recent GPUs use it unless told not to."""
+    """Switch TF32 off. Recent GPUs use it by default, and its 10 bits lose centimetres at 100 m."""
     with ExitStack() as restore:
         newer = _newer_switches()
         for switch in newer:
@@ -84,8 +88,23 @@ def without_tf32() -> Iterator[None]:
 
 
 def _newer_switches() -> list[Any]:
-    """From version 2.9, PyTorch has a switch for each kind of operation."""
+    """Return the TF32 switches that PyTorch has had since version 2.9, one for each kind of operation."""
     backends: Any = torch.backends
     if not hasattr(backends.cudnn, "conv"):
         return []
     return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+
+
+_CPU_OPTIONS = {
+    "fallback_random": True,  # the compiler's own generator is slow on a CPU
+    "unroll_reductions_threshold": 13,  # and so are its loops over an axis of a dozen,
+    "cpp.enable_loop_tail_vec": False,  # its half-filled vectors at the end of a short axis,
+    "realize_opcount_threshold": 12,  # and long formulas that it works out anew for each use
+}
+
+
+def tuned_for(device: torch.device, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Add the options that suit a CPU to `torch.compile`'s arguments, unless those already say how to compile."""
+    if device.type != "cpu" or arguments.keys() & {"backend", "mode", "options"}:
+        return arguments
+    return arguments | {"options": _CPU_OPTIONS}

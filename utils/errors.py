@@ -28,13 +28,13 @@ def run_script(main: Callable[[], int | None]) -> None:
 
 
 def some(names: Iterable[object], limit: int = 10) -> str:
-    """The first few of a list that may be long, for a message."""
+    """List the first `limit` names for a message, and count the others."""
     texts = [str(name) for name in names]
     return ", ".join(texts[:limit]) + (f" and {len(texts) - limit} more" if len(texts) > limit else "")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence that suggests what a mistyped word meant."""
+    """Return a sentence that suggests what a mistyped word meant."""
     known = sorted(known)
     close = difflib.get_close_matches(word, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {some(known, 20)}."

@@ -1,17 +1,26 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files safely: whole or not at all, by one process at a time, and with a record of what made them."""
 
+import hashlib
 import json
 import os
+import platform
 import re
+import subprocess
 import time
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from filelock import SoftFileLease, Timeout
+
+from utils.classes import ROOT
 from utils.errors import UserError
 
+LOCK_WAIT_S = 15.0  # long enough for a stopped job to write its last checkpoint, or for its lease to expire
+LEASE_S = 10.0
 _SCRATCH = ".partial-"
 _SCRATCH_LETTERS = 50  # of the file's own name. A letter may take 4 bytes, and a name at most 255
 
@@ -36,7 +45,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_beside(path: Path) -> Iterator[Path]:
-    """A path that no other writer has. Whatever is still there after the block is removed."""
+    """Yield a path that no other writer has. Whatever is still there after the block is removed."""
     scratch = path.with_name(f"{_SCRATCH}{uuid.uuid4().hex[:8]}-{path.name[-_SCRATCH_LETTERS:]}")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -49,6 +58,28 @@ def put_in_place(scratch: Path, path: Path) -> None:
     with scratch.open("rb+") as file:
         os.fsync(file.fileno())
     scratch.replace(path)
+
+
+@contextmanager
+def only_writer(folder: Path, script: str, flag: str) -> Iterator[Callable[[], None]]:
+    """Hold a folder's lock against other runs of `script`. `flag` is the one that chooses another folder.
+
+    The lock is a lease that its holder renews, so it needs no `flock`, and passes on if the holder is killed. This
+    yields a check that it is still held, since a process that was suspended for long may have lost it.
+    """
+    refusal = UserError(f"another {script}.py is writing {folder}. Wait for it, or choose another {flag}.")
+    lease = SoftFileLease(folder / f".{script}.lease", lease_duration=LEASE_S)
+
+    def require_held() -> None:
+        if lease.owner is None or lease.owner.token != lease.token:
+            raise refusal
+
+    try:
+        held = lease.acquire(timeout=LOCK_WAIT_S)
+    except Timeout:
+        raise refusal from None
+    with held:
+        yield require_held
 
 
 def remove_leftovers(folder: Path, names: Iterable[str]) -> None:
@@ -64,7 +95,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def new_folder(name: str) -> Path:
-    """A folder under runs/ that nobody else has, even a job that starts in the same second."""
+    """Make a folder under runs/ that nobody else has, not even a job that starts in the same second."""
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{name}"
     number, folder = 1, Path("runs", stem)
     while True:
@@ -77,5 +108,35 @@ def new_folder(name: str) -> Path:
 
 
 def file_name(text: str) -> str:
-    """Any id as one harmless part of a path. Different ids keep different names."""
+    """Escape any id so that it is one harmless part of a path. Different ids keep different names."""
     return re.sub(r"^[.-]|[^\w.-]", lambda found: "".join(f"%{byte:02X}" for byte in found[0].encode()), text)
+
+
+# --- What made a result ---
+
+
+_PACKAGES = ("torch", "numpy", "pyarrow")
+
+
+def describe_program(command: Sequence[str]) -> dict[str, Any]:
+    """Return the command, the packages' versions and the commit, as plain values for a JSON file."""
+    versions = {name: version(name) for name in _PACKAGES}
+    versions["python"] = platform.python_version()
+    return {"command": list(command), "versions": versions, "commit": _commit()}
+
+
+def describe_file(path: str | Path) -> dict[str, Any]:
+    """Return a file's path and its checksum, which tells it from a later file of the same name."""
+    checksum = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            checksum.update(block)
+    return {"path": str(Path(path).resolve()), "sha256": checksum.hexdigest()}
+
+
+def _commit() -> str | None:
+    with suppress(OSError):
+        if (ROOT / ".git").exists():
+            command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
+            return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+    return None

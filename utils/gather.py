@@ -1,4 +1,4 @@
-"""Merging one output a device, or a rank, into one."""
+"""Merging the outputs of several devices into one."""
 
 import copy
 import dataclasses
@@ -15,7 +15,7 @@ _LAYOUTS = ("concat", "pad", "stack", "skip")
 
 
 def dict_gather_v1(outputs: Sequence[Any], target_device: Device, dim: int = 0) -> Any:
-    """Tensors are concatenated (scalars stacked), with their gradients. Containers of tensors merge part by part.
+    """Merge nested outputs, part by part. Tensors are concatenated (scalars stacked), with their gradients.
 
     Strings and numbers are collected in a list, and lists of them, such as ids, are joined. Device -1 is the CPU.
     """
@@ -25,7 +25,7 @@ def dict_gather_v1(outputs: Sequence[Any], target_device: Device, dim: int = 0) 
 def dict_gather_v2(
     outputs: Sequence[Any], target_device: Device, layout: Mapping[Any, str] | None = None, dim: int = 0
 ) -> Any:
-    """As `dict_gather_v1`, but `layout` says how to merge a key whose values differ in size.
+    """Merge like `dict_gather_v1`, with a `layout` that says how to merge a key whose values differ in size.
 
     `concat` joins them and adds `<key>_length`, each one's size along `dim`. `pad` fills their other axes with zeros
     first, and its `<key>_length` is each row's own size along the next axis. `stack` adds an axis. `skip` lists them.

@@ -1,4 +1,4 @@
-"""Plane geometry on tensors. A direction is a unit vector, not an angle."""
+"""Plane geometry on tensors: vectors, frames, curves and clusters. A direction is a unit vector, not an angle."""
 
 import math
 from collections.abc import Sequence
@@ -8,21 +8,19 @@ import torch
 from torch import Tensor
 
 from utils.devices import prefers_few_calls
-from utils.moved import moved_names
 
-__getattr__ = moved_names(__name__)
 _GOLDEN_ANGLE = math.pi * (3 - 5**0.5)
 _LEAST_LENGTH = 1e-12
 LEAST_DIRECTION = 1e-6  # a shorter vector is not stretched to a length of 1
 
 
 def stack_last(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.stack(parts, -1)`, but each part stays in one piece of memory, which is far quicker on a CPU."""
+    """Stack along a new last axis, with each part in one piece of memory, which is far quicker on a CPU."""
     return torch.stack(list(parts)).movedim(0, -1)
 
 
 def length(vector: Tensor, least: float = _LEAST_LENGTH) -> Tensor:
-    """[..., 2] -> [...], with a finite gradient at zero."""
+    """Return the length of vectors, [..., 2] -> [...], with a finite gradient at zero."""
     if prefers_few_calls(vector):  # a CPU is slow to sum over an axis of 2
         return torch.linalg.vector_norm(vector, dim=-1).clamp_min(least)
     x, y = vector.unbind(-1)
@@ -30,7 +28,7 @@ def length(vector: Tensor, least: float = _LEAST_LENGTH) -> Tensor:
 
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
-    """[..., 2], [..., 2] -> [...]."""
+    """Return the dot product: [..., 2], [..., 2] -> [...]."""
     if prefers_few_calls(a):
         return (a * b).sum(-1)
     (a_x, a_y), (b_x, b_y) = a.unbind(-1), b.unbind(-1)
@@ -38,46 +36,50 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def unit(vector: Tensor) -> Tensor:
-    """[..., 2]; a vector of no length stays zero."""
+    """Scale vectors, [..., 2], to a length of 1. A vector of no length stays zero."""
     return vector / length(vector, LEAST_DIRECTION)[..., None]
 
 
-def direction(angle: Tensor) -> Tensor:
+def direction_of(angle: Tensor) -> Tensor:
+    """Turn angles into unit vectors: [...] -> [..., 2]."""
     return torch.stack([angle.cos(), angle.sin()], -1)
 
 
 def frame_of(heading: Tensor) -> Tensor:
-    """[..., 2] -> [..., 2, 2]. `xy @ frame` is in the frame headed that way, and `local @ frame.mT` is back."""
+    """Return the rotation into the frame of a unit vector: [..., 2] -> [..., 2, 2].
+
+    `xy @ frame` is in that frame, and `local @ frame.mT` is back.
+    """
     x, y = heading.unbind(-1)
     return torch.stack([x, -y, y, x], -1).unflatten(-1, (2, 2))
 
 
-def along_and_left(vector: Tensor, course: Tensor) -> tuple[Tensor, Tensor]:
-    """A vector's parts along a direction and to its left: [..., 2], [..., 2] -> [...], [...]."""
-    (x, y), (cos, sin) = vector.unbind(-1), course.unbind(-1)
+def along_and_left(vector: Tensor, heading: Tensor) -> tuple[Tensor, Tensor]:
+    """Split a vector into its parts along a direction and to its left: [..., 2], [..., 2] -> [...], [...]."""
+    (x, y), (cos, sin) = vector.unbind(-1), heading.unbind(-1)
     return torch.addcmul(x * cos, y, sin), torch.addcmul(y * cos, x, sin, value=-1)
 
 
-def to_axes(vector: Tensor, course: Tensor) -> Tensor:
-    """The same, as one vector: [..., 2]."""
-    return stack_last(along_and_left(vector, course))
+def to_axes(vector: Tensor, heading: Tensor) -> Tensor:
+    """Return `along_and_left` as one vector: [..., 2]."""
+    return stack_last(along_and_left(vector, heading))
 
 
-def from_axes(parts: Tensor, course: Tensor) -> Tensor:
-    """The reverse of `to_axes`."""
-    (along, left), (cos, sin) = parts.unbind(-1), course.unbind(-1)
+def from_axes(parts: Tensor, heading: Tensor) -> Tensor:
+    """Undo `to_axes`."""
+    (along, left), (cos, sin) = parts.unbind(-1), heading.unbind(-1)
     return stack_last([along * cos - left * sin, along * sin + left * cos])
 
 
 @torch.no_grad()
 def is_within(a: Tensor, b: Tensor, radius_m: float) -> Tensor:
-    """Whether points are less than so far apart: [..., 2], [..., 2] -> [...]."""
+    """Whether points are less than `radius_m` apart: [..., 2], [..., 2] -> [...]."""
     dx, dy = a[..., 0] - b[..., 0], a[..., 1] - b[..., 1]
     return dx * dx + dy * dy < radius_m**2
 
 
 def points_along(points: Tensor, travelled: Tensor, wanted: Tensor) -> Tensor:
-    """The points that lie so far along each polyline: [lines, count, axes]. Beyond its end, that is its last point.
+    """Return the points at the `wanted` distances along each polyline, or its last: [lines, count, axes].
 
     points: [lines, vertices, axes]; travelled: [lines, vertices], the distance to each; wanted: [lines, count].
     """
@@ -90,19 +92,19 @@ def points_along(points: Tensor, travelled: Tensor, wanted: Tensor) -> Tensor:
 
 
 def at_step(values: Tensor, step: Tensor) -> Tensor:
-    """[..., steps, channels], [...] -> [..., channels]."""
+    """Pick one step of each series: [..., steps, channels], [...] -> [..., channels]."""
     return values.gather(-2, step[..., None, None].expand(*step.shape, 1, values.shape[-1])).squeeze(-2)
 
 
 def bernstein(order: int, t: Tensor) -> Tensor:
-    """The weights of a Bézier curve's control points: [times] -> [times, order + 1]."""
+    """Return the weights of a Bézier curve's control points: [times] -> [times, order + 1]."""
     return torch.stack([math.comb(order, i) * t**i * (1 - t) ** (order - i) for i in range(order + 1)], -1)
 
 
 def spline_weights(knot_steps: list[int]) -> Tensor:
-    """The natural cubic spline that starts at zero, one step before step 0, and passes through values at these steps.
+    """Return the matrix, [steps, knots], that takes values at the knots to a natural cubic spline at every step.
 
-    Returns [steps, knots], which takes those values to the spline's at every step up to the last knot.
+    The spline starts at zero, one step before step 0, and ends at the last knot.
     """
     steps = knot_steps[-1] + 1
     knots = (np.array([-1, *knot_steps]) + 1) / steps
@@ -118,7 +120,32 @@ def spline_weights(knot_steps: list[int]) -> Tensor:
 
 
 def sunflower(count: int, device: torch.device | None = None) -> Tensor:
-    """Points that are spread evenly over the unit disc, as a sunflower's seeds are: [count, 2]."""
+    """Spread points evenly over the unit disc, as a sunflower's seeds are: [count, 2]."""
     number = torch.arange(count, device=device)
     radius = ((number + 0.5) / count).sqrt()
-    return radius[:, None] * direction(_GOLDEN_ANGLE * number)
+    return radius[:, None] * direction_of(_GOLDEN_ANGLE * number)
+
+
+def cluster(ends: Tensor, weight: Tensor, modes: int) -> tuple[Tensor, Tensor]:
+    """Merge modes by Ward's method: join the pair whose end points add the least spread, until `modes` are left.
+
+    [agents, many, 2], [agents, many] -> each old mode's share in each new one, [agents, modes, many], and the new
+    probabilities. No shape depends on a value, so that a network can do this on the device, and be exported.
+    """
+    many, weight = weight.shape[1], weight + 1e-9
+    slots = torch.arange(many, device=weight.device)
+    mass, place, owner = weight.detach(), ends.detach(), slots.expand(weight.shape)
+    for _ in range(many - modes):
+        x, y = (place[:, :, None] - place[:, None]).unbind(-1)
+        joint = mass[:, :, None] * mass[:, None]
+        cost = (x * x + y * y) * joint / (mass[:, :, None] + mass[:, None])
+        pair = torch.where((joint > 0) & (slots[:, None] < slots), cost, torch.inf).flatten(1).argmin(1, keepdim=True)
+        kept, merged = pair // many, pair % many
+        both = mass * ((slots == kept) | (slots == merged))
+        total = both.sum(1, keepdim=True)
+        place = torch.where((slots == kept)[..., None], (both / total)[:, None] @ place, place)
+        mass = torch.where(slots == kept, total, mass * (slots != merged))
+        owner = torch.where(owner == merged, kept, owner)
+    number = ((mass > 0).long().cumsum(1) - 1).gather(1, owner)
+    parts = (number[:, None] == slots[:modes, None]) * weight[:, None]
+    return parts / parts.sum(2, keepdim=True), parts.sum(2) / weight.sum(1, keepdim=True)

@@ -10,15 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-
-from utils.devices import prefers_few_calls
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.95
 _SIZE_OF_ADAMW = 0.2  # the root mean square of its typical update
-_RARE = 2  # matrices of one shape
 _SMALLEST_SIDE = 32  # thinner matrices are heads and embeddings, which AdamW suits better
 
 
@@ -33,46 +29,12 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x.mT
 
 
-def orthogonalise_all(stacks: list[Tensor], merge_rare: bool) -> list[Tensor]:
-    """Each stack has matrices of one shape.
-
-    With `merge_rare`, a shape that few matrices have is padded with zeros, which changes nothing, and joins a larger
-    one. That is more arithmetic in fewer calls, which suits a GPU.
-    """
-    guests: dict[int, list[int]] = {}  # for each stack that keeps its shape, the stacks that are worked out with it
-    for number in sorted(range(len(stacks)), key=lambda number: -stacks[number][0].numel()):
-        hosts = [host for host in guests if _fits(stacks[number], stacks[host])]
-        if merge_rare and hosts and len(stacks[number]) <= _RARE:
-            guests[hosts[-1]].append(number)
-        else:
-            guests[number] = [number]
-
-    results = list(stacks)
-    for host, numbers in guests.items():
-        padded = [_padded_like(stacks[number], stacks[host]) for number in numbers]
-        together = orthogonalise(torch.cat(padded) if len(padded) > 1 else padded[0])
-        for number, part in zip(numbers, together.split([len(stack) for stack in padded]), strict=True):
-            _, rows, columns = stacks[number].shape
-            results[number] = part[:, :rows, :columns]
-    return results
-
-
-def _fits(stack: Tensor, host: Tensor) -> bool:
-    return stack.shape[1] <= host.shape[1] and stack.shape[2] <= host.shape[2]
-
-
-def _padded_like(stack: Tensor, host: Tensor) -> Tensor:
-    if stack is host:
-        return stack
-    return F.pad(stack, (0, host.shape[2] - stack.shape[2], 0, host.shape[1] - stack.shape[1]))
-
-
 def is_hidden_matrix(parameter: Tensor) -> bool:
     return parameter.ndim == 2 and min(parameter.shape) >= _SMALLEST_SIDE
 
 
 class Muon(torch.optim.AdamW):
-    """Updates are scaled to the size of AdamW's, so that one learning rate serves both kinds of parameter.
+    """The Muon optimiser. Its updates are scaled to the size of AdamW's, so one learning rate serves all parameters.
 
     `parameters` may also be groups, as for any optimiser. Bare parameters get a weight decay only if they are hidden
     matrices. The `betas` and `eps` are AdamW's.
@@ -125,7 +87,7 @@ class Muon(torch.optim.AdamW):
         torch._foreach_add_(momenta, changes)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # Nesterov's look ahead
 
-        directions = orthogonalise_all(stacks, merge_rare=prefers_few_calls(go))
+        directions = [orthogonalise(stack) for stack in stacks]
         updates = [update for stack in directions for update in stack]
         torch._foreach_mul_(directions, [lr * _SIZE_OF_ADAMW * stack.shape[2] ** 0.5 for stack in directions])
         torch._foreach_mul_(directions, go)

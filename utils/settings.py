@@ -27,16 +27,13 @@ SomeSettings = TypeVar("SomeSettings", bound="Settings")
 
 @dataclass(frozen=True)
 class Settings:
-    """Derive a frozen dataclass with one field a key, each with its type and its default."""
+    """The base of a section's record. Derive a frozen dataclass with one field a key, with its type and default."""
 
     section: ClassVar[str] = "config"  # as `--set` names it
 
     @classmethod
-    def read(cls: type[SomeSettings], cfg: "Mapping[str, Any] | Settings", section: str = "") -> SomeSettings:
-        """Other keys are passed over here, since a subclass of the part may read them. `Loader` reports them."""
-        if isinstance(cfg, cls):
-            return cfg
-        assert isinstance(cfg, Mapping)
+    def read(cls: type[SomeSettings], cfg: Mapping[str, Any], section: str = "") -> SomeSettings:
+        """Check a section's values and return its record. Other keys are passed over: `Loader` reports those."""
         values = {}
         for key, wanted in cls._types().items():
             if key in cfg:
@@ -44,12 +41,12 @@ class Settings:
         return cls(**values)
 
     def idle_keys(self) -> dict[str, str]:
-        """The keys that the other values leave without effect, each with the reason."""
+        """Return the keys that the other values leave without effect, each with the reason."""
         return {}
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        """As a config lists them: without the `g_` keys, which all sections share."""
+        """Return the defaults as a config lists them: without the `g_` keys, which all sections share."""
         return {field.name: plain(field.default) for field in fields(cls) if not field.name.startswith("g_")}
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Operations on nested data. Containers keep their types; strings, bytes and None are left alone."""
+"""Operations on nested data, such as a batch. Containers keep their types; strings, bytes and None are left alone."""
 
 import copy
 import dataclasses
@@ -72,7 +72,7 @@ def _is_numbers(node: Any) -> bool:
 def to_tensor(
     item: Any, dtype: torch.dtype | None = None, ignore_keys: Collection[Any] = (), transform_scalar: bool = True
 ) -> Any:
-    """Arrays and lists of numbers become tensors, as do lone numbers if `transform_scalar`; a lone bool stays."""
+    """Convert arrays and lists of numbers to tensors, and lone numbers too if `transform_scalar`. A bool stays."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -88,7 +88,7 @@ def to_tensor(
 
 
 def to_ndarray(item: Any, dtype: Any = None) -> Any:
-    """Tensors and lists of numbers become arrays. NumPy has no bfloat16, so that becomes float32."""
+    """Convert tensors and lists of numbers to arrays. NumPy has no bfloat16, so that becomes float32."""
 
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -113,7 +113,7 @@ def same_shape(items: Sequence[Any]) -> bool:
 
 
 def get_tensor_data(item: Any) -> Any:
-    """Detached copies."""
+    """Replace every tensor by a detached copy."""
     return map_tensors(lambda tensor: tensor.detach().clone(), item)
 
 
@@ -147,3 +147,18 @@ class LogDict(dict):
 
 def build_log_buffer() -> LogDict:
     return LogDict()
+
+
+def pad(arrays: Sequence[np.ndarray], fill: int = 0) -> Tensor:
+    """Stack arrays that differ in their first size. There is always a row, so that no reduction is empty."""
+    longest = max(1, *(len(array) for array in arrays))
+    padded = np.full((len(arrays), longest, *arrays[0].shape[1:]), fill, arrays[0].dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return torch.from_numpy(padded)
+
+
+def numbered(names: Iterable[str], known: Sequence[str]) -> np.ndarray:
+    """Return each name's place among the known ones. Any other name gets `len(known)`."""
+    place = {name: number for number, name in enumerate(known)}
+    return np.array([place.get(name, len(known)) for name in names], np.int64)

@@ -7,19 +7,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from data.drivable_raster import DrivableRaster
-from data.readers.av1 import read_sequence
-from data.readers.av1_files import ANY_MAP, find_map, map_files, map_name, read_raster
-from data.readers.av1_map import CityMap, read_city
+from data.readers.av1 import ANY_MAP, CityMap, find_map, map_files, map_name, read_city, read_raster, read_sequence
 from data.readers.av2 import read_scenario
-from data.readers.folders import fingerprint_of, refuse_archives, split_folders, stamp, walk
-from data.readers.source import Download, Source
-from data.road_map import RoadMap
+from data.readers.source import Download, Source, fingerprint_of, refuse_archives, split_folders, stamp, walk
+from data.road_map import DrivableRaster, RoadMap
 from data.scene import Lanes, Scene
 from utils.errors import UserError
-from utils.moved import moved_names
 
-__getattr__ = moved_names(__name__)
 _SUFFIXES = (".csv", ".parquet")
 
 
@@ -57,7 +51,7 @@ class RawReader:
 
 @lru_cache(maxsize=4)
 def _load_city(map_dir: Path, city: str, file_stamp: tuple[int, int] | None) -> CityMap | str:
-    """The map or its fault: a broken map is parsed once, not once a scene."""
+    """Read a city's map, or return its fault, so that a broken map is parsed once and not once a scene."""
     try:
         return read_city(map_dir, city)
     except UserError as error:
@@ -86,7 +80,7 @@ class RawSplit:
 
 
 def find_splits(root: Path, mode: str | None, map_dir: Path | None) -> dict[str, RawSplit]:
-    """The splits under a data set's root; with `mode`, that split alone, which may be `root` itself."""
+    """Find the splits under a data set's root; with `mode`, that split alone, which may be `root` itself."""
     return {split: _scan(folder, map_dir) for split, folder in split_folders(root, mode).items()}
 
 
@@ -109,7 +103,7 @@ def _scan(folder: Path, map_dir: Path | None) -> RawSplit:
 
 
 def _scene_files(folder: Path) -> Iterator[str]:
-    """A map stands for its scenario, so that a lost scenario is reported."""
+    """Yield the scenes' files. A map stands for its scenario, so that a lost scenario is reported."""
     for path in walk(folder):
         name = os.path.basename(path)
         if name.lower().endswith(".csv") or (name.startswith("scenario_") and name.endswith(".parquet")):
@@ -120,13 +114,13 @@ def _scene_files(folder: Path) -> Iterator[str]:
 
 
 def _natural(item: str) -> tuple[int, str]:
-    """Sequence 2 before sequence 10, whatever folders they are in."""
+    """Sort sequence 2 before sequence 10, whatever folders they are in."""
     name = os.path.basename(item)
     return (len(name) if re.match(r"\d+\.", name) else 0), name
 
 
 def find_maps(near: Path) -> Path:
-    """`map_files` in or just above a folder, by its own path or by where its links lead."""
+    """Find `map_files` in or just above a folder, by its own path or by where its links lead."""
     folders = [parent for path in (near.absolute(), near.resolve()) for parent in (path, *path.parents[:3])]
     return next((f / "map_files" for f in folders if (f / "map_files").is_dir()), near.parent / "map_files")
 

@@ -1,22 +1,24 @@
 """The ETH/UCY pedestrian benchmark: eight recordings, cut into windows and shared out among five folds."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path, PurePath
 
 import numpy as np
 
-from data.lanes import no_lanes
-from data.map_builder import MapBuilder
-from data.readers.eth_ucy_text import FRAMES_A_STEP, Sightings, read_sightings
-from data.readers.folders import fingerprint_of, require_folder, walk
-from data.readers.source import Download, Source
+from data import limits
+from data.map_builder import MapBuilder, no_lanes
+from data.readers.files import decode, errors_name_file
+from data.readers.source import Download, Source, fingerprint_of, require_folder, walk
+from data.readers.tracks import TrackRows, build_tracks
 from data.scene import Scene
 from data.spec import Spec
-from data.tracks import Rows, build_tracks
 from data.vocabulary import Kind, Role
 from utils.errors import UserError, some
 
@@ -43,51 +45,51 @@ _FILE_NAME = re.compile(rf"({'|'.join(STANDARD_ROWS)})(?:_(train|val))?\.(?:txt|
 
 
 @dataclass(frozen=True)
-class Recording:
+class _RecordingFiles:
     files: tuple[Path, ...]  # one, or its train and val parts
 
     @property
-    def sightings(self) -> Sightings:
+    def observations(self) -> PedestrianRows:
         return _read_once(self.files, fingerprint_of(self.files))
 
     def frames(self, split: str) -> np.ndarray:
-        """The distinct frames that a split may use. No window crosses from train into val."""
-        frames = np.unique(self.sightings.frame)
+        """Return the distinct frames that a split may use. No window crosses from train into val."""
+        frames = np.unique(self.observations.frame)
         cut = len(frames) * TRAIN_PERCENT // 100
         return {"train": frames[:cut], "val": frames[cut:], "test": frames}[split]
 
 
 @lru_cache(maxsize=2 * len(STANDARD_ROWS))
-def _read_once(files: tuple[Path, ...], fingerprint: str) -> Sightings:
-    return read_sightings(*files)
+def _read_once(files: tuple[Path, ...], fingerprint: str) -> PedestrianRows:
+    return read_rows(*files)
 
 
 @dataclass(frozen=True)
 class WindowReader:
-    """An item is a recording's name and the window's first frame, as in `biwi_eth-780`."""
+    """Reads windows. An item is a recording's name and the window's first frame, as in `biwi_eth-780`."""
 
     spec: Spec
-    recordings: dict[str, Recording]
+    recordings: dict[str, _RecordingFiles]
 
     def read(self, item: str) -> Scene:
         name, _, number = item.partition("-")
         first_frame = int(number)
-        window = _window(self.recordings[name].sightings, first_frame, self.spec)
+        window = _window(self.recordings[name].observations, first_frame, self.spec)
         people, track = np.unique(window.person, return_inverse=True)
         complete = np.bincount(track) == self.spec.steps
         role = np.where(complete, Role.SCORED, Role.UNSCORED)
         role[complete.argmax()] = Role.FOCAL  # a scene needs one, though all its scored people count alike
-        rows = Rows(
+        rows = TrackRows(
             ids=[str(person) for person in people],
             track=track,
-            step=(window.frame - first_frame) // FRAMES_A_STEP,
+            step=(window.frame - first_frame) // FRAMES_PER_STEP,
             kind=np.full(len(track), Kind.PEDESTRIAN),
             role=role[track],
             ego=np.zeros(len(track), bool),
             values=window.xy,
         )
         origin, tracks = build_tracks(rows, self.spec.horizon)
-        timestamps_s = (first_frame / FRAMES_A_STEP + np.arange(self.spec.steps)) * self.spec.step_s
+        timestamps_s = (first_frame / FRAMES_PER_STEP + np.arange(self.spec.steps)) * self.spec.step_s
         return Scene(
             id=item,
             data_ver=self.spec.name,
@@ -101,10 +103,10 @@ class WindowReader:
         )
 
 
-def _window(sightings: Sightings, first_frame: int, spec: Spec) -> Sightings:
-    """By frame numbers, not by rows: a frame with nobody in it is absent from the file."""
-    start, stop = np.searchsorted(sightings.frame, [first_frame, first_frame + spec.steps * FRAMES_A_STEP])
-    return sightings.take(slice(start, stop))
+def _window(observations: PedestrianRows, first_frame: int, spec: Spec) -> PedestrianRows:
+    """Cut a window by frame numbers, not by rows, since a frame with nobody in it is absent from the file."""
+    start, stop = np.searchsorted(observations.frame, [first_frame, first_frame + spec.steps * FRAMES_PER_STEP])
+    return observations.take(slice(start, stop))
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class FoldSplit:
     fold: str
     split: str
     convention: str
-    recordings: dict[str, Recording]
+    recordings: dict[str, _RecordingFiles]
 
     @property
     def variant(self) -> str:
@@ -121,7 +123,7 @@ class FoldSplit:
 
     @property
     def notes(self) -> list[str]:
-        counts = {name: len(recording.sightings.frame) for name, recording in self.recordings.items()}
+        counts = {name: len(recording.observations.frame) for name, recording in self.recordings.items()}
         return [
             f"{name} has {count:,} rows, and the benchmark's file {STANDARD_ROWS[name]:,}, so scores are not "
             "comparable with published ones"
@@ -133,10 +135,10 @@ class FoldSplit:
     def items(self) -> list[str]:
         items = []
         for name, recording in self.recordings.items():
-            sightings, frames = recording.sightings, recording.frames(self.split)
-            last_frames = frames + (self.data_ver.steps - 1) * FRAMES_A_STEP
+            observations, frames = recording.observations, recording.frames(self.split)
+            last_frames = frames + (self.data_ver.steps - 1) * FRAMES_PER_STEP
             for first_frame in frames[np.isin(last_frames, frames)].tolist():
-                _, steps_seen = np.unique(_window(sightings, first_frame, self.data_ver).person, return_counts=True)
+                _, steps_seen = np.unique(_window(observations, first_frame, self.data_ver).person, return_counts=True)
                 if np.count_nonzero(steps_seen == self.data_ver.steps) >= LEAST_PEOPLE[self.convention]:
                     items.append(f"{name}-{first_frame}")
         return items
@@ -169,8 +171,8 @@ class EthUcy(Download):
         return sources
 
 
-def find_recordings(root: Path) -> dict[str, Recording]:
-    """Each recording as a whole file, at any depth; else as the `_train` and `_val` parts of the usual download."""
+def find_recordings(root: Path) -> dict[str, _RecordingFiles]:
+    """Find each recording as a whole file, at any depth, or else as its `_train` and `_val` parts."""
     require_folder(root)
     copies: dict[tuple[str, str], list[Path]] = defaultdict(list)  # by the recording and its part
     for name in walk(root):
@@ -181,7 +183,7 @@ def find_recordings(root: Path) -> dict[str, Recording]:
     for name in STANDARD_ROWS:
         parts = ["whole"] if copies[name, "whole"] else ["train", "val"]
         if all(copies[name, part] for part in parts):
-            recordings[name] = Recording(tuple(_one_of(copies[name, part]) for part in parts))
+            recordings[name] = _RecordingFiles(tuple(_one_of(copies[name, part]) for part in parts))
     if missing := [f"{name}.txt" for name in STANDARD_ROWS if name not in recordings]:
         raise UserError(f"{root} lacks {some(missing)}. Give the folder that holds all eight ETH/UCY files.")
     return recordings
@@ -190,6 +192,113 @@ def find_recordings(root: Path) -> dict[str, Recording]:
 def _one_of(copies: list[Path]) -> Path:
     first, *others = copies
     for other in others:
-        if other.read_bytes() != first.read_bytes() and not read_sightings(other).equals(read_sightings(first)):
+        if other.read_bytes() != first.read_bytes() and not read_rows(other).equals(read_rows(first)):
             raise UserError(f"{first} and {other} should be copies, but their rows differ. Move one of them away.")
     return first
+
+
+# --- One text file, as downloaded or as somebody saved it again. A row is a frame, a person's id, x and y ---
+
+
+FRAMES_PER_STEP = 10
+_COLUMNS = {  # in their usual order, each with what a header may call it
+    "frame": r"frame(id|no|num|number)?|f|t|time(step|stamp)?",
+    "id": r"(ped(estrian)?|person|agent|track)(id|no)?|p?id",
+    "x": r"(pos(ition)?)?x(pos|m)?",
+    "y": r"(pos(ition)?)?y(pos|m)?",
+}
+_NUMBERED_HEADER = ["0", "1", "2", "3"]  # what pandas writes above columns that have no names
+_VALUE = re.compile(r"[-−+.]*\d|#N/A|#\S+[!?]$")  # what is meant as a number, or a spreadsheet's error in its place
+
+_NOT_BY_COMMAS = re.compile(r"^([^;\t|\r\n]*[;\t|]){3}.*", re.MULTILINE)  # a line whose commas are decimal marks
+
+
+@dataclass(frozen=True)
+class PedestrianRows:
+    """A file's rows, sorted by frame and then by person, with none twice."""
+
+    frame: np.ndarray  # [rows] int64
+    person: np.ndarray  # [rows] int64
+    xy: np.ndarray  # [rows, 2] float64, in metres
+
+    def take(self, rows: np.ndarray | slice) -> PedestrianRows:
+        return PedestrianRows(self.frame[rows], self.person[rows], self.xy[rows])
+
+    def equals(self, other: PedestrianRows) -> bool:
+        return all(np.array_equal(values, vars(other)[name]) for name, values in vars(self).items())
+
+
+def read_rows(*paths: Path) -> PedestrianRows:
+    """Read one file, or the parts that it was cut into."""
+    tables = []
+    for path in paths:
+        with errors_name_file(path):
+            tables.append(_parse(decode(limits.read_bytes(path, limits.SCENE_BYTES))))
+    with errors_name_file(paths[0]):
+        return _checked(np.unique(np.concatenate(tables), axis=0))
+
+
+def _parse(text: str) -> np.ndarray:
+    """Return a file's rows, [rows, 4], in the usual order of the columns."""
+    from data.readers.tables import read_cells  # it needs pandas, which recognising a download does not
+
+    rows: list[list[float]] = []
+    places = list(range(-len(_COLUMNS), 0))  # counted from the right, since an index column may have no name
+    widths = [len(_COLUMNS)]  # how many cells a row may have
+    text = _NOT_BY_COMMAS.sub(lambda line: line[0].replace(",", "."), text)
+    for number, *line in read_cells(text)[0].itertuples(name=None):
+        cells = [cell for cell in line if cell]
+        mostly_words = 2 * sum(not _VALUE.match(cell) for cell in cells) > len(cells)
+        if mostly_words and (named := _header_places(cells, number)):
+            names = len([cell for cell in cells if cell != "#"])
+            places, widths = named, [names, names + 1]
+        elif mostly_words and (not rows or cells[0].startswith("#")):
+            continue  # a title or a comment
+        elif cells == _NUMBERED_HEADER and not rows:
+            widths = [len(cells), len(cells) + 1]
+        elif len(cells) not in widths:
+            raise UserError(f"line {number} has {len(cells)} values, not {widths[0]}. A row is frame, id, x and y")
+        else:
+            widths = [len(cells)]
+            rows.append([_number(cells[place], number) for place in places])
+    if not rows:
+        raise UserError("it has no rows")
+    limits.at_most(limits.ROWS, len(rows), "rows")
+    return np.array(rows)
+
+
+def _number(cell: str, line: int) -> float:
+    with suppress(ValueError):
+        value = float(cell.replace(",", ".").replace("−", "-"))
+        if abs(value) < limits.COORDINATE_M:
+            return value
+    raise UserError(f"line {line}: {cell!r} is not a finite number within range")
+
+
+def _header_places(cells: list[str], line: int) -> list[int] | None:
+    """Return where the four columns are, counted from the right, or None if this line is no header."""
+    words = [word for word in (re.sub(r"[\W_]", "", cell.lower()) for cell in cells) if word]
+    found = {name: [i for i, word in enumerate(words) if re.fullmatch(names, word)] for name, names in _COLUMNS.items()}
+    if all(len(places) == 1 for places in found.values()):
+        return [places[0] - len(words) for places in found.values()]
+    if not (found["x"] and found["y"]):
+        return None
+    if len(words) == len(_COLUMNS) and all(places in ([], [usual]) for usual, places in enumerate(found.values())):
+        return list(range(-len(_COLUMNS), 0))
+    raise UserError(f"line {line} is a header of {some(cells)}. Name the columns frame, id, x and y")
+
+
+def _checked(table: np.ndarray) -> PedestrianRows:
+    """Refuse sorted rows, [rows, 4], that the benchmark's files could not hold."""
+    keys = table[:, :2]
+    if (fractional := keys[keys != np.floor(keys)]).size:
+        raise UserError(f"{fractional[0]:g} is not a whole number, as a frame and an id are. Is a row frame, id, x, y?")
+    frame, person = keys.astype(np.int64).T
+    if (off_step := frame[(frame - frame[0]) % FRAMES_PER_STEP != 0]).size:
+        raise UserError(
+            f"frames {frame[0]} and {off_step[0]} are not a multiple of {FRAMES_PER_STEP} apart. The benchmark's files "
+            "have a row every 10 frames; ETH's original annotation, with one every 6, gives other scores"
+        )
+    if (twice := np.flatnonzero((np.diff(keys, axis=0) == 0).all(1))).size:
+        raise UserError(f"two positions for person {person[twice[0]]} in frame {frame[twice[0]]}")
+    return PedestrianRows(np.ascontiguousarray(frame), person, table[:, 2:])

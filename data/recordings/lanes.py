@@ -1,25 +1,94 @@
-"""A user's own centrelines as a map."""
+"""A recording's map: a user's own centrelines, from GeoJSON or a table, cut into pieces once for all its scenes."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from data import limits
-from data.lanes import Polylines
-from data.links import links_by_position
-from data.map_builder import MapBuilder
-from data.recordings.plausible import refuse_degrees
-from data.recordings.roads import Roads
-from data.road_map import Element, Link, Part
-from data.vocabulary import Flag
+from data.map_builder import MapBuilder, Polylines, cut_lanes, lane_links, links_by_position, no_lanes, plain_lane_flags
+from data.readers.av2 import polygons
+from data.readers.files import decode, errors_name_file
+from data.readers.tables import Meaning, cell_numbers, read_table, texts
+from data.recordings.observations import position, refuse_degrees
+from data.road_map import Element, Link, Part, RoadMap
+from data.spec import Spec
+from data.vocabulary import PIECE_POINTS, Flag
 from utils.errors import UserError, some
+
+CORE_RANGE_M = 100.0  # from the focal agent. A model that pays for every token keeps what lies within it
+_TOP_SPEED_M_S = 30.0  # a scene holds the lanes that an agent could reach at this speed,
+_LEAST_RANGE_M = 100.0  # or else these
+
+
+@dataclass(frozen=True)
+class Roads:
+    road_map: RoadMap = field(default_factory=MapBuilder().build)  # its lanes are its first elements
+    centres: Sequence[np.ndarray] = ()  # of those lanes, each [points, 2] in the city frame
+
+
+class PreparedMap:
+    def __init__(self, roads: Roads, spec: Spec) -> None:
+        count = len(roads.centres)
+        flags = roads.road_map.elements.flags.copy()
+        flags[:count] = _flags_for(flags[:count], spec)
+        self.road_map = replace(roads.road_map, elements=replace(roads.road_map.elements, flags=flags))
+        self.lanes, self._lane_of_piece = no_lanes(), np.zeros(0, int)
+        if count:
+            lines = Polylines(np.concatenate(list(roads.centres)), [len(line) for line in roads.centres])
+            links = lane_links(self.road_map, np.arange(count))
+            self.lanes, self._lane_of_piece = cut_lanes(lines, flags[:count], links, spec)
+        self._middles = self.lanes.xy[:, PIECE_POINTS // 2]
+        self._range_m = max(_LEAST_RANGE_M, _TOP_SPEED_M_S * spec.pred_len * spec.step_s)
+        self._centre = self._middles[0] if count else np.zeros(2)
+        self._drivable, self._crossings = polygons(self.road_map, self._centre)  # float32, so measured from nearby
+
+    def around(self, origin: np.ndarray, agents_xy: np.ndarray) -> dict[str, Any]:
+        """Return a scene's fields of the map, around its agents, [agents, 2], measured from `origin`."""
+        shift = (self._centre - origin).astype(np.float32)
+        fields: dict[str, Any] = {
+            "drivable": [area + shift for area in self._drivable],
+            "crossings": [crossing + shift for crossing in self._crossings],
+        }
+        if not len(self._middles):
+            return fields | {"lanes": self.lanes, "map": self.road_map}
+
+        offsets = self._middles - origin
+        in_range = ((offsets > agents_xy.min(0) - self._range_m) & (offsets < agents_xy.max(0) + self._range_m)).all(1)
+        is_core = in_range & (np.hypot(*offsets.T) < CORE_RANGE_M)
+        pieces = np.concatenate([np.flatnonzero(is_core), np.flatnonzero(in_range & ~is_core)])
+        is_kept = self.road_map.elements.kind != Element.LANE
+        is_kept[self._lane_of_piece[pieces]] = True
+        return fields | {
+            "lanes": self.lanes.around(origin, pieces, int(is_core.sum())),
+            "city_pieces": pieces,
+            "map": self.road_map.part_of_city(np.flatnonzero(is_kept)),
+        }
+
+
+def _flags_for(flags: np.ndarray, spec: Spec) -> np.ndarray:
+    """Return the flags, [lanes, Flag], as a model of this data set has met them: with types and marks, or without."""
+    is_road_flag = np.arange(len(Flag)) <= Flag.INTERSECTION
+    if not spec.mark_types:
+        return flags & is_road_flag
+    is_plain = ~flags[:, ~is_road_flag].any(1, keepdims=True)
+    return flags | (is_plain & plain_lane_flags(len(flags), spec))
+
+
+# --- From centrelines to a map ---
+
 
 _END_M = 0.5  # over which the direction of a lane's start and end is taken
 
 
 @dataclass(frozen=True)
-class Lane:
+class GivenLane:
     id: str
     points: np.ndarray  # [points, 2 or 3] in metres, in the direction of travel
     successors: Sequence[str] | None = None  # if not given, they are the lanes that begin where it ends
@@ -27,8 +96,8 @@ class Lane:
     is_intersection: bool = False
 
 
-def roads_of(lanes: Sequence[Lane]) -> tuple[Roads, list[str]]:
-    """And notes on how the lanes were read."""
+def roads_of(lanes: Sequence[GivenLane]) -> tuple[Roads, list[str]]:
+    """Build a map from centrelines. Also returns notes on how they were read."""
     if not lanes:
         return Roads(), []
     _check(lanes)
@@ -53,7 +122,7 @@ def roads_of(lanes: Sequence[Lane]) -> tuple[Roads, list[str]]:
     return Roads(road_map, centres), [f"links lead to the lanes {some(absent)}, which are not there"] if absent else []
 
 
-def _check(lanes: Sequence[Lane]) -> None:
+def _check(lanes: Sequence[GivenLane]) -> None:
     limits.at_most(limits.CITY_LANES, len(lanes), "lanes")
     seen = set()
     for lane in lanes:
@@ -74,3 +143,107 @@ def _successors_by_position(centres: Sequence[np.ndarray]) -> list[list[int]]:
     for before, after in sorted(links_by_position(ends).tolist()):
         successors[before].append(after)
     return successors
+
+
+# --- A file of centrelines: GeoJSON with a line a lane, or a table with a row a point ---
+
+
+_MEANINGS = {
+    "lane_id": Meaning("lane_id lane > id"),
+    "x": position("x", "easting east utm_x"),
+    "y": position("y", "northing north utm_y"),
+    "z": position("z"),
+    "order": Meaning("order point point_index point_idx sequence seq vertex > point_id index idx"),
+    "successors": Meaning("successors successor successor_ids next"),
+    "predecessors": Meaning("predecessors predecessor predecessor_ids"),
+    "is_intersection": Meaning("is_intersection"),
+}
+_PROPERTIES = ("lane_id", "id", "successors", "predecessors", "is_intersection")
+
+
+def read_lanes(path: Path) -> tuple[Roads, list[str]]:
+    """Read a file of centrelines. Also returns notes on how it was read."""
+    with errors_name_file(path):
+        lanes, notes = _from_geojson(path) if path.suffix.lower() in (".geojson", ".json") else _from_table(path)
+        if not lanes:
+            raise UserError(f"it has no lanes{''.join(f'; {note}' for note in notes)}")
+        roads, more_notes = roads_of(lanes)
+    return roads, [f"in {path.name}, {note}" for note in notes + more_notes]
+
+
+def _from_table(path: Path) -> tuple[list[GivenLane], list[str]]:
+    """Read a table of points. A lane's are in the order of its rows, unless a column numbers them."""
+    table = read_table(path, _MEANINGS)
+    columns = table.columns(_MEANINGS, required=("lane_id", "x", "y"))
+    found = cell_numbers(table, {name: columns[name] for name in ("x", "y", "z", "order") if name in columns})
+    points = np.column_stack([found[axis] for axis in "xyz" if axis in found])
+    ids = texts(columns["lane_id"])
+    if (is_empty := (ids == "") | np.isnan(found["x"] + found["y"] + found.get("order", 0))).any():
+        raise UserError(f"{table.place(table.frame.index[is_empty.argmax()])} lacks its lane's id, or its point")
+    cells = {name: columns[name].cells.to_numpy() for name in _PROPERTIES[2:] if name in columns}
+
+    lanes = []
+    for lane_id, rows in pd.Series(ids).groupby(ids, sort=False).indices.items():
+        if "order" in found:
+            rows = rows[np.argsort(found["order"][rows], kind="stable")]
+        properties = {name: values[rows].tolist() for name, values in cells.items()}
+        lanes.append(_lane(lane_id, points[rows], properties))
+    return lanes, table.unread(columns)
+
+
+def _from_geojson(path: Path) -> tuple[list[GivenLane], list[str]]:
+    lanes: list[GivenLane] = []
+    other_shapes: Counter[str] = Counter()
+    other_properties: dict[str, None] = {}
+    try:
+        content = json.loads(decode(limits.read_bytes(path, limits.CITY_BYTES)))
+        for number, feature in enumerate(content.get("features", [content])):
+            geometry = feature.get("geometry", feature) or {"type": "empty"}
+            properties = {key.lower(): value for key, value in (feature.get("properties") or {}).items()}
+            if geometry["type"] not in ("LineString", "MultiLineString"):
+                other_shapes[geometry["type"]] += 1
+                continue
+            other_properties |= dict.fromkeys(name for name in properties if name not in _PROPERTIES)
+            names = (properties.get("lane_id"), properties.get("id"), feature.get("id"), number)
+            lane_id = _as_id(next(name for name in names if name is not None))
+            lines = [geometry["coordinates"]] if geometry["type"] == "LineString" else geometry["coordinates"]
+            lanes += _lanes_of_feature(lane_id, lines, properties)
+    except UserError:
+        raise
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"truncated, or not GeoJSON with a LineString for each lane ({error})") from error
+    notes = [f"{count} {shape} features are not read" for shape, count in other_shapes.items()]
+    return lanes, notes + ([f"the properties {some(other_properties)} are not read"] if other_properties else [])
+
+
+def _lanes_of_feature(lane_id: str, lines: list[Any], properties: dict[str, Any]) -> list[GivenLane]:
+    """Make a lane of each line of a feature. Several are linked by position."""
+    if len(lines) == 1:
+        return [_lane(lane_id, np.array(lines[0], np.float64), properties)]
+    if properties.get("successors") or properties.get("predecessors"):
+        raise UserError(f"lane {lane_id} has links, and {len(lines)} lines. Give each line a feature of its own")
+    unlinked = {"is_intersection": properties.get("is_intersection")}
+    return [_lane(f"{lane_id}/{part}", np.array(line, np.float64), unlinked) for part, line in enumerate(lines)]
+
+
+def _lane(lane_id: str, points: np.ndarray, properties: dict[str, Any]) -> GivenLane:
+    successors = properties.get("successors")
+    is_intersection = any(word.lower() in ("true", "yes", "1") for word in _words(properties.get("is_intersection")))
+    return GivenLane(
+        id=lane_id,
+        points=points,
+        successors=None if successors is None else _words(successors),
+        predecessors=_words(properties.get("predecessors")),
+        is_intersection=is_intersection,
+    )
+
+
+def _words(value: Any) -> list[str]:
+    """Return the distinct ids in a list, or in text such as "4;7" or "[4, 7]"."""
+    if isinstance(value, list | np.ndarray):
+        return list(dict.fromkeys(word for item in value for word in _words(item)))
+    return [] if pd.isna(value) else re.findall(r"[^\s,;|\[\]'\"]+", _as_id(value))
+
+
+def _as_id(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -1,7 +1,317 @@
-"""The feature store: each split's scenes, in a few large files."""
+"""Reading a feature store: a manifest, and Arrow shards that are mapped into memory."""
 
-from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION
-from data.store.reader import Store
-from data.store.shard import map_table
+from __future__ import annotations
 
-__all__ = ["FORMAT", "MANIFEST", "UNFINISHED", "VERSION", "Store", "map_table"]
+import bisect
+import itertools
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from data.road_map import DrivableRaster, RoadMap
+from data.scene import Lanes, Scene
+from data.spec import find_spec
+from data.store.format import TEXTS, Details, arrays_of, checksum, decode, decode_city, unpack, with_details
+from utils.errors import UserError, nearest, some
+
+
+class Store:
+    """One split's scenes, by position or by id. With `whole_map`, they have their maps and their source's details.
+
+    All its files are mapped at once, so it goes on giving the same scenes if the folder is written again.
+    """
+
+    def __init__(self, folder: str | Path, whole_map: bool = False) -> None:
+        self.folder = Path(folder)
+        manifest = read_manifest(self.folder)
+        try:
+            self.spec = find_spec(manifest.get("spec") or manifest["data_ver"])
+            self.data_ver = self.spec.name
+            self.variant: str = manifest.get("variant", "")
+            self.notes: list[str] = manifest.get("notes", [])
+            self.fingerprint: str = manifest["fingerprint"]
+            self.labelled: int = manifest["labelled"]
+            self.skipped: list[str] = manifest["skipped"]
+            self.gaps = gaps_in(manifest)
+            self._cities: dict[str, Entry] = manifest["cities"]
+            self._files = [shard for shard in manifest["shards"] if shard["scenes"]]
+            self._details: dict[str, Entry] = manifest.get("details", {})  # by the name of the file that each adds to
+            self._raster_files: dict[str, Entry] = manifest.get("rasters", {})  # by city
+            self._starts = [0, *itertools.accumulate(shard["scenes"] for shard in self._files)]
+            core = [*self._files, *self._cities.values(), *self._raster_files.values()]
+            paths = {entry["file"]: self.folder / entry["file"] for entry in [*core, *self._details.values()]}
+            self._contents = {name: map_file(path) for name, path in paths.items() if path.is_file()}
+            _require_unchanged(self.folder, self.fingerprint)
+            self._check_sizes(core)
+        except (KeyError, TypeError) as error:
+            raise self._damaged(f"{MANIFEST} lacks {error}") from error
+        self._shards: dict[int, Shard] = {}
+        self._detail_shards: dict[str, RecordBatches] = {}
+        self._lanes: dict[str, Lanes] = {}
+        self._road_maps: dict[str, RoadMap] = {}
+        self._rasters: dict[str, DrivableRaster] = {}
+        self.whole_map = False
+        if whole_map:
+            self.read_whole_map()
+
+    def read_whole_map(self) -> None:
+        """From now on, give each scene its whole map."""
+        if not self._details:
+            command = command_for(self.folder)
+            raise UserError(
+                f"{self.folder} was written without the whole map, which is needed here. Run `{command}` again, "
+                "with the flags that wrote it. That adds only what is missing, and runs on this store still resume."
+            )
+        self._check_sizes(self._details.values())
+        self.whole_map = True
+
+    def view(self, whole_map: bool) -> Store:
+        """Return the same scenes, with or without their maps."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), whole_map=False)
+        if whole_map:
+            other.read_whole_map()
+        return other
+
+    def __reduce__(self) -> tuple[Any, tuple[Path, bool, str]]:
+        """Pickle only the folder's name, so that a worker maps the files again."""
+        return _open_again, (self.folder, self.whole_map, self.fingerprint)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Scene]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Scene:
+        index = range(len(self))[index]
+        number = bisect.bisect_right(self._starts, index) - 1
+        name, within = self._files[number]["file"], index - self._starts[number]
+        row = self._shard(number).row(within)
+        if checksum(row) != row["checksum"]:
+            raise self._damaged(f"scene {row['id']} in {name} fails its checksum")
+        scene = decode(row, self.spec, self._city_lanes)
+        if not self.whole_map:
+            return scene
+        details = self._unpack(self._details[name], within, Details)
+        if details.scene_id != scene.id:
+            raise self._damaged(f"the details of {name} are those of other scenes")
+        scene = with_details(scene, details, self._city_road_map)
+        if scene.map is None:
+            raise UserError(f"{self.folder}: the whole map is needed here, but the reader gave scene {scene.id} none.")
+        return scene
+
+    def column(self, name: str) -> np.ndarray:
+        """Return the `id`, `tokens` or `labelled` of every scene."""
+        return np.concatenate([self._shard(i).column(name) for i in range(len(self._files))])
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {scene_id: i for i, scene_id in enumerate(self.column("id"))}
+
+    def find(self, scene_id: str) -> Scene:
+        if scene_id not in self.positions:
+            raise UserError(f"{self.folder} has no scene {scene_id}. {nearest(scene_id, self.positions)}")
+        return self[self.positions[scene_id]]
+
+    def drivable_raster(self, city: str) -> DrivableRaster | None:
+        if city in self._raster_files and city not in self._rasters:
+            self._rasters[city] = self._unpack(self._raster_files[city], 0, DrivableRaster)
+        return self._rasters.get(city)
+
+    def _shard(self, number: int) -> Shard:
+        if number not in self._shards:
+            name = self._files[number]["file"]
+            try:
+                self._shards[number] = Shard(self._contents[name], self.spec.has_signals)
+            except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+                raise self._damaged(f"{name} is unreadable ({error})") from error
+        return self._shards[number]
+
+    def _city_lanes(self, city: str) -> Lanes:
+        if city not in self._lanes:
+            name = self._cities[city]["file"]
+            if zlib.crc32(self._contents[name]) != self._cities[city]["crc32"]:
+                raise self._damaged(f"{name} fails its checksum")
+            self._lanes[city] = decode_city(as_table(self._contents[name]))
+        return self._lanes[city]
+
+    def _city_road_map(self, city: str) -> RoadMap:
+        if city not in self._road_maps:
+            self._road_maps[city] = self._unpack(self._details[self._cities[city]["file"]], 0, RoadMap)
+        return self._road_maps[city]
+
+    def _unpack(self, entry: Entry, row: int, record_type: type) -> Any:
+        name = entry["file"]
+        try:
+            if name not in self._detail_shards:
+                self._detail_shards[name] = RecordBatches(self._contents[name])
+            number, within = self._detail_shards[name].locate(row)
+            return unpack(self._detail_shards[name].batch(number), within, record_type)
+        except (OSError, LookupError, TypeError, ValueError, pa.ArrowException) as error:
+            raise self._damaged(f"{name} is unreadable ({error})") from error
+
+    def _check_sizes(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            name = entry["file"]
+            if name not in self._contents or len(self._contents[name]) != entry["bytes"]:
+                raise self._damaged(f"{name} is missing or has the wrong size")
+
+    def _damaged(self, cause: str) -> UserError:
+        return damaged(self.folder, cause)
+
+
+def _require_unchanged(folder: Path, fingerprint: str) -> None:
+    if read_manifest(folder)["fingerprint"] != fingerprint:
+        raise UserError(f"{folder} was written again while this program was using it. Start the program again.")
+
+
+def _open_again(folder: Path, whole_map: bool, fingerprint: str) -> Store:
+    store = Store(folder, whole_map)
+    _require_unchanged(folder, fingerprint)
+    return store
+
+
+# --- The manifest, and what to tell a user whose folder has none ---
+
+
+FORMAT = "lanecast-features"
+VERSION = 2  # version 1 had no details, and only the two Argoverse data sets
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished.json"
+SMALL_SCENES = 1024  # what --small keeps of a split
+Entry = dict[str, Any]  # a file in the manifest: its name, its size and its checksum
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    command = command_for(folder)
+    if (folder / UNFINISHED).exists():
+        raise UserError(
+            f"{folder} is unfinished: preprocessing was stopped, or met broken scenes. Run `{command}` again; "
+            "it goes on where it stopped. Add --skip_bad to do without broken scenes."
+        )
+    if not (folder / MANIFEST).is_file():
+        if next(folder.glob("*.pkl"), None) or next(folder.parent.glob("*.pkl"), None):
+            raise UserError(f"{folder} holds SIMPL's pickles, which are not read. Run `{command}` on the raw data.")
+        if (folder.parent / MANIFEST).is_file():
+            raise UserError(f"{folder.parent} is one split. Give the folder above it as --features_dir.")
+        if folds := sorted(path.parents[1].name for path in folder.parent.glob(f"*/{folder.name}/{MANIFEST}")):
+            raise UserError(
+                f"no features in {folder}, but {folder.parent} holds {some(folds)}. Give one of those as "
+                "--features_dir."
+            )
+        raise UserError(f"no features in {folder}. Write them with `{command}`.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        known, newer = manifest["format"] == FORMAT, manifest["version"] > VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise damaged(folder, f"{MANIFEST} is unreadable") from error
+    if not known:
+        raise UserError(f"{folder} is not a Lanecast feature store. Write one with `{command}`.")
+    if newer:
+        raise UserError(f"{folder} has format {manifest['version']}, and this release reads {VERSION}. Upgrade it.")
+    return manifest
+
+
+def gaps_in(manifest: dict[str, Any]) -> list[str]:
+    """Return a sentence for each way in which the store holds less than its split."""
+    gaps = []
+    skipped = manifest["skipped"]
+    read = manifest["scenes"] + len(skipped)
+    whole = manifest.get("split_scenes")  # release 0.1.0 did not record it
+    if whole is None and read == SMALL_SCENES:
+        gaps.append(f"this store has {read} scenes, so it may have been cut by --small. Preprocess again to be sure")
+    if whole is not None and read < whole:
+        gaps.append(f"this store was cut by --small: it has the first {read} of the split's {whole} scenes")
+    if skipped:
+        gaps.append(f"{len(skipped)} broken scenes were skipped in preprocessing: {some(skipped, 3)}")
+    return gaps
+
+
+def command_for(folder: Path) -> str:
+    return f"python preprocess.py --data_dir RAW --save_dir {folder.parent}"
+
+
+def damaged(folder: Path, cause: str) -> UserError:
+    return UserError(f"{folder} is damaged: {cause}. Run the same preprocess.py command again to mend it.")
+
+
+# --- An Arrow file of a store, and the rows of one that holds scenes ---
+
+
+def map_file(path: Path) -> pa.Buffer:
+    """Map a file into memory. The mapping keeps these bytes, even if another file takes the name."""
+    with pa.memory_map(str(path)) as file:
+        return file.read_buffer()
+
+
+def map_table(path: Path) -> pa.Table:
+    return as_table(map_file(path))
+
+
+def as_table(content: pa.Buffer) -> pa.Table:
+    table = pa.ipc.open_file(content).read_all()
+    table.validate(full=True)
+    return table
+
+
+class RecordBatches:
+    """A file's record batches. Most files have one. A large data set has too many to keep open, so none is."""
+
+    def __init__(self, content: pa.Buffer) -> None:
+        self._file = pa.ipc.open_file(content)
+        lengths = []
+        for number in range(self._file.num_record_batches):
+            batch = self._file.get_batch(number)
+            batch.validate(full=True)
+            lengths.append(len(batch))
+        self._starts = [0, *itertools.accumulate(lengths)]
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """Return the number of the batch that holds a row, and the row's place in it."""
+        number = bisect.bisect_right(self._starts, row) - 1
+        return number, row - self._starts[number]
+
+    def batch(self, number: int) -> pa.RecordBatch:
+        return self._file.get_batch(number)
+
+    def column(self, name: str) -> np.ndarray:
+        return self._file.read_all()[name].to_numpy()
+
+
+class Shard(RecordBatches):
+    def __init__(self, content: pa.Buffer, has_signals: bool) -> None:
+        super().__init__(content)
+        self._arrays = arrays_of(has_signals)
+        self._latest = 0, _Rows(self.batch(0), self._arrays)
+
+    def row(self, row: int) -> dict[str, Any]:
+        number, within = self.locate(row)
+        latest_number, rows = self._latest
+        if number != latest_number:
+            rows = _Rows(self.batch(number), self._arrays)
+            self._latest = number, rows
+        return rows.row(within)
+
+
+class _Rows:
+    """One batch's columns, ready to be sliced."""
+
+    def __init__(self, batch: pa.RecordBatch, arrays: dict[str, Any]) -> None:
+        self._texts = {name: batch[name] for name in (*TEXTS, "checksum")}
+        lists = {name: batch[name] for name in arrays}
+        self._values = {name: column.values.to_numpy() for name, column in lists.items()}
+        self._offsets = np.stack([column.offsets.to_numpy() for column in lists.values()], 1)  # [scenes + 1, columns]
+
+    def row(self, i: int) -> dict[str, Any]:
+        row = {name: column[i].as_py() for name, column in self._texts.items()}
+        starts, stops = self._offsets[i : i + 2].tolist()
+        for (name, values), start, stop in zip(self._values.items(), starts, stops, strict=True):
+            row[name] = values[start:stop]
+        return row

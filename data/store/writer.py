@@ -4,32 +4,34 @@ Shard n always holds the same slice of the source. A journal lists the shards th
 a fingerprint of the files that it came from; a later run keeps those for which both still hold.
 """
 
+from __future__ import annotations
+
 import hashlib
 import itertools
 import json
+import re
+import zlib
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import pyarrow as pa
 from tqdm import tqdm
 
-from data.readers.source import CityReader, Source, whole_count
-from data.spec import find_spec
-from data.store.details import pack
-from data.store.manifest import FORMAT, MANIFEST, UNFINISHED, VERSION
-from data.store.record import encode_city
-from data.store.replacing import JOURNAL, read_json, refuse_loss, refuse_other_files
-from data.store.table_file import holds, table_file, write_table
-from data.store.task import TaskResult, read_task
-from utils.files import file_name, remove_leftovers, write_json
-from utils.locks import FolderLock
-from utils.workers import map_in_order
+from data.readers.source import CityReader, Reader, Source, whole_count
+from data.spec import Spec, find_spec
+from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry, map_table
+from data.store.format import details_of, encode, encode_city, pack, to_table
+from data.vocabulary import SYNTHETIC_CITY
+from utils.errors import UserError, some
+from utils.files import file_name, only_writer, put_in_place, remove_leftovers, scratch_beside, write_json, writing
+from utils.processes import map_in_order
 
 SHARD_SCENES = 1024
 _TASK_SCENES = 32
-_LOCK = ".lock"
 _Shard = dict[str, Any]  # what the journal knows of one; `_write_shard` lists the keys
 
 
@@ -49,10 +51,9 @@ def write_store(
     overwrite: bool = False,
     origin: str | None = None,
 ) -> Written:
-    """`origin` names the folder of the source's files. `overwrite` allows real scenes in `folder` to be lost."""
+    """Write a source's scenes to a folder. `origin` names their files' folder, and `overwrite` allows a loss."""
     folder.mkdir(parents=True, exist_ok=True)
-    refusal = f"another preprocess.py is writing {folder}. Wait for it, or choose another --save_dir."
-    with FolderLock(folder / _LOCK, refusal):
+    with only_writer(folder, "preprocess", "--save_dir"):
         check_folder(source, folder, overwrite, origin)
         remove_leftovers(folder, [".arrow", ".json"])
         shards = _write_shards(source, folder, workers, progress, shard_scenes, origin)
@@ -78,7 +79,7 @@ def _write_shards(
     items = source.items
     slices = {f"shard-{number:05d}.arrow": part for number, part in enumerate(_in_parts(items, size))}
     inputs = {name: source.fingerprint(part) for name, part in slices.items()}
-    done = _done_before(folder, _header(source))
+    done = _done_before(folder, find_spec(source.data_ver))
     journal = _header(source) | {"origin": origin, "shards": done}
     write_json(folder / JOURNAL, journal)
 
@@ -110,12 +111,13 @@ def _write_shards(
     return [done[name] for name in slices]
 
 
-def _done_before(folder: Path, header: dict[str, Any]) -> dict[str, _Shard]:
-    """The journal's shards. If the user has changed their data set's `Spec` since, none of them can be kept."""
+def _done_before(folder: Path, spec: Spec) -> dict[str, _Shard]:
+    """Return the journal's shards. If the user has changed their data set's `Spec` since, none of them can be kept."""
     journal = read_json(folder / JOURNAL)
     shards = journal.get("shards", {})
-    if journal.get("spec", journal.get("data_ver")) == header["spec"]:
-        return shards
+    with suppress(UserError):
+        if find_spec(journal.get("spec", journal.get("data_ver", ""))) == spec:
+            return shards
     return {name: shard | {"input": None} for name, shard in shards.items()}
 
 
@@ -126,7 +128,7 @@ def _counted(parts: Iterator[TaskResult], bar: tqdm) -> Iterator[TaskResult]:
 
 
 def _write_shard(path: Path, batches: Iterator[list[TaskResult]], sound: _Shard | None) -> _Shard:
-    """Only one of the batches is in memory at a time.
+    """Write one shard and its details, with only one of the batches in memory at a time.
 
     `sound` describes the shard that is already there, if it came from the same files and is undamaged.
     """
@@ -205,3 +207,168 @@ def _details_path(path: Path) -> Path:
 def _mark_unfinished(folder: Path) -> None:
     if not (folder / UNFINISHED).exists():
         write_json(folder / UNFINISHED, {"broken": []})
+
+
+# --- A worker's part: from a few items of a source to the rows that will hold them ---
+
+
+class TaskResult(NamedTuple):
+    scenes: pa.Table
+    details: pa.Table
+    broken: list[str]
+    cities: set[str]  # those whose lane pieces the scenes share
+    mapped_cities: set[str]  # those whose whole maps they share
+
+
+def read_task(reader: Reader, spec: Spec, items: list[str]) -> TaskResult:
+    rows, details, broken = [], [], []
+    cities, mapped_cities = set(), set()
+    for item in items:
+        try:
+            scene = reader.read(item)
+        except UserError as error:
+            broken.append(str(error))
+            continue
+        if _layout(scene.spec) != _layout(spec):
+            raise UserError(f"the reader of {spec} gave {item} as a scene of {scene.spec}. Give it the same Spec.")
+        if scene.lanes.signal is not None and not spec.has_signals:
+            raise UserError(f"the reader of {spec} gave {item} signals. Give its Spec has_signals=True.")
+        if scene.map is not None and not hasattr(reader, "city_road_map"):  # so the scene must hold its own map
+            scene = replace(scene, map=replace(scene.map, city_elements=None))
+        rows.append(encode(scene))
+        details.append(details_of(scene))
+        if scene.city_pieces is not None:
+            cities.add(scene.city)
+        if details[-1].city_elements is not None:
+            mapped_cities.add(scene.city)
+    return TaskResult(to_table(rows, spec.has_signals), pack(details), broken, cities, mapped_cities)
+
+
+def _layout(spec: Spec) -> tuple[object, ...]:
+    """Return what the rows of one store must have in common."""
+    return spec.horizon, spec.step_s, spec.has_signals
+
+
+# --- One Arrow file, written a few rows at a time ---
+
+
+_BLOCK_BYTES = 2**20
+
+
+class TableFile:
+    """An Arrow file whose rows wait in a scratch file, which takes the name `path` only in `keep`."""
+
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self.path, self.rows = path, 0
+        self._scratch = scratch
+        self._writer: pa.RecordBatchFileWriter | None = None
+
+    def add(self, tables: list[pa.Table]) -> None:
+        """Append these tables as one record batch."""
+        table = pa.concat_tables(tables).combine_chunks()
+        with writing(self.path):
+            self._writer = self._writer or pa.ipc.new_file(str(self._scratch), table.schema)
+            self._writer.write_table(table)
+        self.rows += len(table)
+
+    def keep(self) -> Entry:
+        """Give the file its name, unless one that already holds these bytes has it."""
+        assert self._writer is not None
+        with writing(self.path):
+            self._writer.close()
+            self._writer = None  # which closes its file
+            entry = {"file": self.path.name, "bytes": self._scratch.stat().st_size, "crc32": _crc32(self._scratch)}
+            if not holds(self.path.parent, entry):
+                put_in_place(self._scratch, self.path)
+        return entry
+
+
+@contextmanager
+def table_file(path: Path) -> Iterator[TableFile]:
+    with scratch_beside(path) as scratch:
+        yield TableFile(path, scratch)
+
+
+def write_table(path: Path, table: pa.Table) -> Entry:
+    with table_file(path) as file:
+        file.add([table])
+        return file.keep()
+
+
+def holds(folder: Path, entry: Entry | None) -> bool:
+    """Whether the folder has this file, undamaged."""
+    if entry is None or not (folder / entry["file"]).is_file():
+        return False
+    return _crc32(folder / entry["file"]) == entry["crc32"]
+
+
+def _crc32(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            value = zlib.crc32(block, value)
+    return value
+
+
+# --- What a folder already holds, and whether a new store may take its place ---
+
+
+JOURNAL = ".journal.json"
+_OURS = re.compile(r"(details-|raster-)?(shard-\d{5}|city-.+)\.arrow|manifest\.json|unfinished\.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, or return an empty one if the file is missing or holds none."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def refuse_other_files(folder: Path, header: dict[str, Any]) -> None:
+    """Refuse a folder with somebody else's files, or with the features of another data set."""
+    held = read_json(folder / JOURNAL) or read_json(folder / MANIFEST)
+    if held.get("format") != FORMAT:
+        was_stopped = "broken" in read_json(folder / UNFINISHED) and not held  # and then copied without its journal
+        taken = [path.name for path in folder.glob("*") if _OURS.fullmatch(path.name)]
+        if taken and not was_stopped:
+            raise UserError(f"{folder} holds {some(taken)}, not written by preprocess.py. Choose another --save_dir.")
+        return
+    data_ver, variant, version = held.get("data_ver"), held.get("variant", ""), held.get("version")
+    if (data_ver, variant) != (header["data_ver"], header["variant"]) or version not in range(1, VERSION + 1):
+        features = f"{data_ver} features ({variant})" if variant else f"{data_ver} features"
+        raise UserError(
+            f"{folder} holds {features} of format {version}, which these would replace. Choose another --save_dir."
+        )
+
+
+def refuse_loss(folder: Path, source: Source, origin: str | None) -> None:
+    """Refuse to replace real scenes by fewer, unless those are all that is left in `origin`, where they came from."""
+    count = len(source.items)
+    is_synthetic = getattr(source, "is_synthetic", False)
+    if is_synthetic:
+        newcomers = "synthetic ones"
+    elif count < whole_count(source):
+        newcomers = f"the first {count} alone"
+    elif origin not in (None, read_json(folder / JOURNAL).get("origin")):
+        newcomers = f"the {count} in {origin}"
+    else:
+        return  # the usual case, in which no shard is opened
+    held = _count_real_scenes(folder)
+    if held > (0 if is_synthetic else count):
+        raise UserError(
+            f"{folder} holds {held} real scenes, which would be replaced by {newcomers}. "
+            "Choose another --save_dir, or add --overwrite."
+        )
+
+
+def _count_real_scenes(folder: Path) -> int:
+    """Count the real scenes in the shards themselves, so that no journal or manifest is needed."""
+    count = 0
+    for path in folder.glob("shard-*.arrow"):
+        try:
+            cities = map_table(path)["city"].to_pylist()
+        except (OSError, KeyError, ValueError, pa.ArrowException):
+            continue  # a damaged shard has nothing left to lose
+        count += sum(city != SYNTHETIC_CITY for city in cities)
+    return count

@@ -16,16 +16,17 @@ Resampler = Callable[[np.ndarray | None], dict[str, float]]  # from how often ea
 
 @dataclass(frozen=True)
 class Rules:
+    """What a metric is scored by."""
+
     spec: Spec
     k: int  # how many of the most probable modes are scored
     miss_m: float = MISS_M
 
 
 class Metric:
-    """It gives rows for each scene, and then reduces the rows of all scenes, so no split into ranks changes it."""
+    """A metric gives rows for each scene, and then reduces the rows of all, so no split into ranks changes it."""
 
     names: tuple[str, ...] = ()  # the keys that `reduce` gives
-    spare_names: tuple[str, ...] = ()  # those of them that it leaves to any other metric that gives them too
     higher_is_better = False
     multi_agent = False  # whether it judges a scene's scored agents together; `--agents focal` then leaves it out
     whole_map = False  # whether it reads `truth.scene.map`, or the details that come with it
@@ -35,19 +36,19 @@ class Metric:
         self.rules = rules
 
     def rows(self, truth: Truth, forecast: Forecast) -> Columns:
-        """One scene's rows. Both arguments list the same agents in the same order, and the forecast has all its modes.
+        """Return one scene's rows. Both arguments list the same agents in order, and the forecast has all its modes.
 
         Each column may have any length. NaN marks a value that is not known.
         """
         raise NotImplementedError
 
     def reduce(self, rows: Columns) -> dict[str, float]:
-        """From the rows of all scenes, joined. By default, each column's mean."""
+        """Reduce the joined rows of all scenes to the metric's values: by default, each column's mean."""
         known = {name: values[np.isfinite(values)] for name, values in rows.items()}
         return {name: float(values.mean()) for name, values in known.items() if len(values)}
 
     def resampler(self, rows: Columns, scenes: Columns) -> Resampler:
-        """For the bootstrap. `scenes` has the scene of each row. A metric may prepare here what every draw needs."""
+        """Return the function that the bootstrap calls at each draw. `scenes` has the scene of each row."""
 
         def values(times: np.ndarray | None) -> dict[str, float]:
             drawn = rows if times is None else {name: rows[name].repeat(times[scenes[name]]) for name in rows}
@@ -56,12 +57,12 @@ class Metric:
         return values
 
     def notes(self, rows: Columns) -> list[str]:
-        """What a reader of its values should know. eval.py prints these, and keeps them in its report."""
+        """Return what a reader of the values should know. eval.py prints these, and keeps them in its report."""
         return []
 
     @property
     def is_mean(self) -> bool:
-        """Means are quick to resample, from each scene's sum and count."""
+        """Whether the values are plain means, which are quick to resample from each scene's sum and count."""
         return type(self).reduce is Metric.reduce
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from data.batch import Paths
-from models.lanecast.network import Lanecast
+from models.lanecast import Lanecast
 from models.portable import onnx_inputs as onnx_inputs
 from models.portable import padded as padded
 from models.portable import with_spare_row
@@ -12,8 +12,8 @@ from models.portable import with_spare_row
 OUTPUTS = ("forecast_xy", "probability", "error_m")
 
 
-class Portable(nn.Module):
-    """Every agent is a target, and the first is the focal one. The forecasts are in the frame of the inputs.
+class PortableLanecast(nn.Module):
+    """Forecasts every agent of one scene, the first as the focal one, in the frame of the inputs.
 
     Padding is an agent that is never `valid`, and a piece that is not `lane_valid` or whose points are all zero.
     """

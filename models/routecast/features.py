@@ -1,4 +1,4 @@
-"""A view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range."""
+"""A target's view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +9,18 @@ from torch.nn import functional as F
 
 from data.spec import steps_in
 from data.vocabulary import Flag
-from models.motion import IDENTITY_CHANNELS
-from models.routecast.loops.compiler import can_loop
-from models.routecast.loops.routes import project_in_loops
-from models.routecast.quick_maths import asinh
-from models.routecast.routes import POINTS_AHEAD, POINTS_BEHIND, ROAD_FLAGS, Routes, project
+from models.inputs import IDENTITY_CHANNELS
+from models.layers import asinh
+from models.routecast.routes import (
+    POINTS_AHEAD,
+    POINTS_BEHIND,
+    ROAD_FLAGS,
+    SIGNAL_CHANNELS,
+    Routes,
+    project,
+    signal_features,
+)
 from models.routecast.settings import RoutecastSettings
-from models.routecast.signals import SIGNAL_CHANNELS, signal_features
 from models.routecast.view import View
 from utils.geometry import along_and_left, length
 
@@ -64,16 +69,16 @@ def route_channels(settings: RoutecastSettings) -> int:
 
 
 def on_routes(view: View, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
-    """The target's position, its recent past and its neighbours, projected on every route in one go."""
+    """Project the target's position, its recent past and its neighbours on every route, in one go."""
     past = _at_recent_steps(view.past, settings)
     points = torch.cat([torch.zeros_like(past[:, :1]), past, view.neighbours.xy], 1)
-    return (project_in_loops if can_loop(points, view.routes.xy) else project)(view.routes, points)
+    return project(view.routes, points)
 
 
 def build_features(view: View, settings: RoutecastSettings, projected: Sequence[Tensor] = ()) -> Features:
-    """`projected` is `on_routes` of this view, if that is already known."""
+    """Build the network's inputs. `projected` is `on_routes` of this view, if that is already known."""
     recent = _recent_steps(settings)
-    place, course = projected or on_routes(view, settings)
+    place, direction = projected or on_routes(view, settings)
     start, past_place, neighbour_place = place.split([1, len(recent), settings.n_agents], 2)
 
     steps_from_now = torch.arange(1 - settings.g_obs_len, 1, device=place.device)
@@ -86,7 +91,7 @@ def build_features(view: View, settings: RoutecastSettings, projected: Sequence[
         own=_own_features(view, time_s),
         route=torch.cat([asinh(departure.flatten(2)), _pose(view, start[:, :, 0]), _road(view.routes, speed)], 2),
         neighbour=_neighbour_features(
-            view, neighbour_place - start, course[:, :, -settings.n_agents :], speed, settings.horizon_s
+            view, neighbour_place - start, direction[:, :, -settings.n_agents :], speed, settings.horizon_s
         ),
         is_neighbour=view.neighbours.is_real,
         start=start[:, :, 0],
@@ -95,20 +100,20 @@ def build_features(view: View, settings: RoutecastSettings, projected: Sequence[
 
 
 def _recent_steps(settings: RoutecastSettings) -> range:
-    """Evenly spaced, backwards from the step before now."""
+    """Return evenly spaced steps, backwards from the one before now."""
     stride = steps_in(_RECENT_S / _RECENT_POINTS, settings.g_step_s)
     steps = range(settings.g_obs_len - 2, -1, -stride)[:_RECENT_POINTS]
     return steps or range(1)
 
 
 def _at_recent_steps(values: Tensor, settings: RoutecastSettings) -> Tensor:
-    """[targets, steps, ...] -> [targets, recent steps, ...]."""
+    """Pick those steps: [targets, steps, ...] -> [targets, recent steps, ...]."""
     steps = _recent_steps(settings)
     return values[:, steps[-1] : steps[0] + 1 : abs(steps.step)].flip(1)
 
 
 def _own_features(view: View, time_s: Tensor) -> Tensor:
-    """The target's past as a departure from constant velocity, and how that changed from step to step."""
+    """Describe the target's past as a departure from constant velocity, and how that changed at each step."""
     seen = view.seen.float()  # [targets, steps]
     seen_twice = seen[:, 1:] * seen[:, :-1]
     seen_thrice = seen_twice[:, 1:] * seen[:, :-2]
@@ -134,25 +139,25 @@ def _own_features(view: View, time_s: Tensor) -> Tensor:
 
 
 def _pose(view: View, start: Tensor) -> Tensor:
-    """How the target lies on each route: [targets, routes, 6]."""
-    course = view.routes.course[:, :, POINTS_BEHIND]
+    """Describe how the target lies on each route: [targets, routes, 6]."""
+    direction = view.routes.direction[:, :, POINTS_BEHIND]
     left = start[..., 1]
-    _, sideways_speed = along_and_left(view.velocity[:, None], course)
+    _, sideways_speed = along_and_left(view.velocity[:, None], direction)
     is_free = torch.arange(left.shape[1], device=left.device) == 0
     parts = [
         left / _HALF_LANE_WIDTH,
         left.abs().tanh(),
         asinh(sideways_speed),
-        3 * course[..., 1],
-        1 - course[..., 0],
+        3 * direction[..., 1],
+        1 - direction[..., 0],
         (2.0 * is_free).expand_as(left),
     ]
     return torch.stack(parts, -1)
 
 
 def _road(routes: Routes, speed: Tensor) -> Tensor:
-    """What lies along each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
-    cos, sin = along_and_left(routes.course[:, :, _STATIONS], routes.course[:, :, POINTS_BEHIND, None])
+    """Describe each route: how it turns, where its flags change, and the flags of the lane that it starts on."""
+    cos, sin = along_and_left(routes.direction[:, :, _STATIONS], routes.direction[:, :, POINTS_BEHIND, None])
     flags = routes.flags.mT.contiguous()  # [targets, routes, 4, POINTS]
 
     # The distance to the first point ahead that has each flag, as a nearness and as the braking to stop there.
@@ -180,16 +185,19 @@ def _nearness(distance: Tensor) -> Tensor:
 
 
 def _braking(distance: Tensor, speed: Tensor) -> Tensor:
-    """How hard a target must brake to stop within this distance, from 0 to 1."""
+    """Return how hard a target must brake to stop within this distance, from 0 to 1."""
     return (speed.square() / (2 * _SPEED * distance + _SPEED * _NEAR)).tanh()
 
 
-def _neighbour_features(view: View, offset: Tensor, course: Tensor, speed: Tensor, horizon_s: float) -> Tensor:
-    """offset and course: [targets, routes, neighbours, 2], in the route's coordinates and of the route there."""
+def _neighbour_features(view: View, offset: Tensor, direction: Tensor, speed: Tensor, horizon_s: float) -> Tensor:
+    """Describe each neighbour from each route: [targets, routes, neighbours, NEIGHBOUR_CHANNELS].
+
+    `offset` is in the route's coordinates, and `direction` is the route's there: both [targets, routes, neighbours, 2].
+    """
     others = view.neighbours
     gap, aside = offset.unbind(-1)
     vectors = torch.stack([others.velocity, others.velocity - others.overall, others.facing])[:, :, None]
-    (forward, speeding_up, facing_along), (sideways, _, facing_left) = along_and_left(vectors, course)
+    (forward, speeding_up, facing_along), (sideways, _, facing_left) = along_and_left(vectors, direction)
     closing = forward - speed[..., None]
     half_lanes_aside = aside / _HALF_LANE_WIDTH
     in_lane = (-half_lanes_aside.square().clamp(max=30)).exp()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from utils.masks import last_seen
+from utils.arrays import last_seen
 
 DEGREES_OF_FREEDOM = 4.0
 ABSENT_LOGIT = -1e4  # of the components of a route that does not exist
@@ -19,29 +19,29 @@ END, PATH = 0, 1  # what a likelihood is of: the last waypoint alone, or all of 
 
 
 class Mixture(NamedTuple):
-    """In each target's frame, in metres. An axis of 2 holds x and y, or along and across."""
+    """Each target's mixture, in its frame, in metres. An axis of 2 holds x and y, or along and across."""
 
     log_weight: Tensor  # [targets, components]
     mean: Tensor  # [targets, components, waypoints, 2]
-    course: Tensor  # [targets, components, waypoints, 2]: the direction that counts as "along"
+    direction: Tensor  # [targets, components, waypoints, 2]: the direction that counts as "along"
     scale: Tensor  # [targets, components, waypoints, 2]
     correlation: Tensor  # [targets, components, 2]
 
     def mean_path(self) -> Tensor:
-        """[targets, waypoints, 2]."""
+        """Return the mixture's mean: [targets, waypoints, 2]."""
         weight = self.log_weight.exp()[:, None]
         return (weight @ self.mean.flatten(2)).view_as(self.mean[:, 0])
 
     def end_log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
-        """The log density, a square metre, of the last valid waypoint alone: [targets]."""
+        """Return the log density, per square metre, of the last valid waypoint alone: [targets]."""
         return self.log_likelihoods(waypoints, counted_waypoints(valid))[END]
 
     def log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
-        """The joint log density of a path's waypoints, up to the first that is not valid: [targets]."""
+        """Return the joint log density of a path's waypoints, up to the first that is not valid: [targets]."""
         return self.log_likelihoods(waypoints, counted_waypoints(valid))[PATH]
 
     def log_likelihoods(self, waypoints: Tensor, counted: Tensor) -> Tensor:
-        """Both at once: [targets, waypoints, 2] and `counted_waypoints` -> [END and PATH, targets]."""
+        """Return both at once: [targets, waypoints, 2] and `counted_waypoints` -> [END and PATH, targets]."""
         # Each of these is [along and across, targets, components, waypoints].
         scale = self.scale.movedim(-1, 0)
         error = self._offsets(waypoints) / scale
@@ -61,20 +61,20 @@ class Mixture(NamedTuple):
         return (self.log_weight + log_density).logsumexp(2)
 
     def _offsets(self, waypoints: Tensor) -> Tensor:
-        """A path's offsets from each component: [along and across, targets, components, waypoints]."""
+        """Return a path's offsets from each component: [along and across, targets, components, waypoints]."""
         x, y = waypoints.movedim(-1, 0).contiguous()[:, :, None] - self.mean.movedim(-1, 0)
-        cos, sin = self.course.movedim(-1, 0)
+        cos, sin = self.direction.movedim(-1, 0)
         return torch.stack([x * cos + y * sin, y * cos - x * sin])
 
     def growth(self) -> Tensor:
-        """The error to expect at each waypoint, for an error of one scale at the end: the shape of `scale`."""
+        """Return the error to expect at each waypoint, for an error of one scale at the end, shaped as `scale`."""
         steps_to_go = torch.arange(self.scale.shape[2] - 1, -1, -1, device=self.scale.device)
         carried = (self.correlation.clamp_min(1e-6).log()[..., None] * steps_to_go).exp()  # a quicker power
         return carried.mT * self.scale
 
 
 def counted_waypoints(valid: Tensor) -> Tensor:
-    """[targets, waypoints] -> [END and PATH, targets, waypoints], as 1 or 0.
+    """Mark what each likelihood counts, as 1 or 0: [targets, waypoints] -> [END and PATH, targets, waypoints].
 
     The end is the last valid waypoint. The path runs up to the first that is not valid.
     """
@@ -84,7 +84,7 @@ def counted_waypoints(valid: Tensor) -> Tensor:
 
 
 def _student_t(squared_distance: Tensor, points: Tensor) -> Tensor:
-    """The log density of a standard Student-t over so many points of the plane, at this distance from its middle."""
+    """Return a standard Student-t's log density over `points` points of the plane, at this distance from its mean."""
     half = DEGREES_OF_FREEDOM / 2
     power = half + points
     constant = power.lgamma().sub(points, alpha=math.log(DEGREES_OF_FREEDOM * math.pi)) - math.lgamma(half)

@@ -1,29 +1,49 @@
-"""The Routecast network: find each target's routes, predict a mixture along them, and choose its modes."""
+"""The Routecast network and its loss: find each target's routes, predict a mixture along them, and choose its modes."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from data.batch import Batch, Paths
-from data.batch_sizes import mark_varying_sizes
-from models.base import Forecaster, Tensors
-from models.routecast.features import Features, build_features, on_routes
-from models.routecast.lane_graph import Lanes
-from models.routecast.layers import Embedding, MixtureHead, RouteLayer
-from models.routecast.mirror import mirrored_back, pooled, randomly_mirrored, with_flipped, with_mirror_image
-from models.routecast.mixture import Mixture
+from data.batch import Batch, Paths, mark_varying_sizes
+from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
+from models.layers import mlp, rows_of
+from models.routecast.features import (
+    NEIGHBOUR_CHANNELS,
+    Features,
+    build_features,
+    on_routes,
+    own_channels,
+    route_channels,
+)
+from models.routecast.jit import can_loop
+from models.routecast.mixture import ABSENT_LOGIT, PATH, Mixture, counted_waypoints
 from models.routecast.modes import Modes, choose_modes, components_as_modes
-from models.routecast.route_masks import Packing, masks_of, packing_of
-from models.routecast.settings import RoutecastSettings
-from models.routecast.view import Frames, View, build_view
-from utils.compiling import tuned_for
-from utils.geometry import spline_weights
+from models.routecast.modes_cpu import choose_modes_in_loops
+from models.routecast.routes import LaneBatch, Routes, lay_on
+from models.routecast.settings import RoutecastLossSettings, RoutecastSettings
+from models.routecast.view import (
+    Frames,
+    View,
+    build_view,
+    mirrored_back,
+    pooled,
+    randomly_mirrored,
+    with_flipped,
+    with_mirror_image,
+)
+from utils.arrays import last_seen
+from utils.devices import prefers_few_calls, tuned_for
+from utils.geometry import bernstein, length, spline_weights, sunflower
 
 Outputs = dict[str, Any]
 
 
-class Inputs(NamedTuple):
+class RoutecastInputs(NamedTuple):
     view: View  # with `mirror_view`, outside training, this and the features have a second row for each target
     features: Features
     frames: Frames
@@ -34,7 +54,7 @@ class Inputs(NamedTuple):
 
 
 class Routecast(Forecaster):
-    """Its `forward` gives a `Mixture`, which is all that training needs. `post_process` chooses `num_modes` paths."""
+    """The Routecast network. `forward` gives a `Mixture`, which training needs, and `post_process` its modes."""
 
     settings_type = RoutecastSettings
     uses_every_parameter = True
@@ -47,14 +67,14 @@ class Routecast(Forecaster):
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
         self.settings = settings = self.settings_type.read(cfg)
-        self.embedding = Embedding(settings)
+        self.embedding = RouteEmbedding(settings)
         self.layers = nn.ModuleList(RouteLayer(settings) for _ in range(settings.n_layer))
         self.head = MixtureHead(settings)
         self.register_buffer("waypoint_steps", torch.tensor(settings.waypoint_steps), persistent=False)
         self.register_buffer("spline", spline_weights(settings.waypoint_steps), persistent=False)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        """The features, the network and the choice of modes become one graph each, for batches of any size."""
+        """Compile the features, the network and the choice of modes as one graph each, for batches of any size."""
         kwargs["dynamic"] = None  # only the sizes that are marked vary
         kwargs = tuned_for(self.device, kwargs)
         build_inputs = torch.compile(self.build_inputs, *args, **kwargs)
@@ -62,16 +82,16 @@ class Routecast(Forecaster):
         self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]
         super().compile(*args, **kwargs)
 
-    def build_inputs(self, data: Batch) -> Inputs:
-        lanes = Lanes(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links, data.lane_signal)
+    def build_inputs(self, data: Batch) -> RoutecastInputs:
+        lanes = LaneBatch(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links, data.lane_signal)
         scenes = torch.arange(data.kind.shape[0], device=data.kind.device)
         focal = torch.searchsorted(data.targets[:, 0].contiguous(), scenes)
         return self.inputs_from(data.observed, data.kind, data.ego, lanes, data.targets, focal)
 
     def inputs_from(
-        self, observed: Paths, kind: Tensor, ego: Tensor, lanes: Lanes, targets: Tensor, focal: Tensor
-    ) -> Inputs:
-        """From plain tensors, which are named as in a `Batch`."""
+        self, observed: Paths, kind: Tensor, ego: Tensor, lanes: LaneBatch, targets: Tensor, focal: Tensor
+    ) -> RoutecastInputs:
+        """Build the inputs from plain tensors, which are named as in a `Batch`."""
         if self.settings.reads_signals and lanes.signal is None:
             lanes = lanes._replace(signal=torch.zeros_like(lanes.valid, dtype=torch.int64))  # none is known
         view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
@@ -82,11 +102,11 @@ class Routecast(Forecaster):
             projected = [with_flipped(points) for points in on_routes(view, self.settings)]  # half the work
             view = with_mirror_image(view)
         features = build_features(view, self.settings, projected)
-        return Inputs(
+        return RoutecastInputs(
             view, features, frames, targets, focal, _rows_of(targets, observed), packing_of(view.routes.is_real)
         )
 
-    def forward(self, inputs: Inputs) -> Outputs:
+    def forward(self, inputs: RoutecastInputs) -> Outputs:
         routes = inputs.view.routes
         masks = masks_of(routes.is_real, inputs.packing)
 
@@ -116,23 +136,27 @@ class Routecast(Forecaster):
         if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
             modes = components_as_modes(mixture)
         else:
-            modes = choose_modes(mixture, self.num_modes, self.settings.n_components)
+            choose = choose_modes_in_loops if can_loop(*mixture) else choose_modes
+            modes = choose(mixture, self.num_modes, self.settings.n_components)
         tempered = modes.prob ** (1 / self.settings.temperature)
         return modes._replace(prob=tempered / tempered.sum(1, keepdim=True))
 
     def whole_paths(self, waypoints: Tensor, out: Outputs) -> Tensor:
-        """[targets, modes, waypoints, 2] -> [targets, modes, steps, 2]. A target without a heading stays put."""
+        """Join waypoints by a spline, [targets, modes, waypoints, 2] -> [targets, modes, steps, 2].
+
+        A target without a heading stays put.
+        """
         waypoints = waypoints * out["has_heading"][:, None, None, None]
         return (waypoints.mT.contiguous() @ self.spline.T).mT  # one large product, not a small one for each path
 
     def log_likelihood(self, out: Outputs, xy: Tensor, valid: Tensor) -> Tensor:
-        """Of one path a target, [targets, steps, 2] in the scene's frame, at its valid waypoints: [targets]."""
+        """Return the log density, [targets], of one path each, [targets, steps, 2] in the scene's frame."""
         local = (xy[:, self.waypoint_steps] - out["anchor"][:, None]) @ out["frame"]
         return out["mixture"].log_likelihood(local, valid[:, self.waypoint_steps])
 
 
-def _packed(inputs: Inputs) -> Inputs:
-    """Between the compiled features and the compiled network, since the packing's size depends on the routes."""
+def _packed(inputs: RoutecastInputs) -> RoutecastInputs:
+    """Add the packing, between the compiled features and the compiled network, since its size depends on the routes."""
     packing = packing_of(inputs.view.routes.is_real)
     for numbers in packing or ():
         torch._dynamo.maybe_mark_dynamic(numbers, 0)
@@ -144,3 +168,260 @@ def _rows_of(targets: Tensor, observed: Paths) -> Tensor:
     counts = observed.valid[scene, agent, -1] | (agent == 0)
     row = torch.arange(targets.shape[0], device=targets.device).masked_fill(~counts, -1)
     return row.new_full(observed.valid.shape[:2], -1).index_put((scene, agent), row)
+
+
+# --- Layers: from features to one token a route, and from tokens to the mixture ---
+
+
+# What an output of 1 stands for, in the model's unit.
+_ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
+_FREE_ACROSS_SPEED = 2.0  # likewise across the free route,
+_LANE_ACROSS = 1.5  # and across a lane, by this much
+_ROOM_AT_REST = 0.4  # all three are multiplied by this,
+_ROOM_PER_SPEED = 0.08  # and this more for each unit of speed
+
+_TYPICAL_SCALE_SPEEDS = (0.45, 0.2)  # the first scales, along and across, grow at these speeds
+_LEAST_SCALE = 0.03
+_HIGHEST_LOG_SCALE = 4.0
+_HIGHEST_CORRELATION = 0.99
+
+
+class RouteEmbedding(nn.Module):
+    """Makes one token a route, as the sum of three parts: the target's past, the route, and its neighbours."""
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        width, narrow = settings.d_embed, settings.d_neighbour
+        self.own = mlp(own_channels(settings), 2 * width, width)
+        self.route = mlp(route_channels(settings), 2 * width, width)
+        self.neighbour = mlp(NEIGHBOUR_CHANNELS, 3 * narrow // 2, narrow)
+        self.crowd = nn.Linear(2 * narrow, width)
+        self.dropout = nn.Dropout(settings.input_dropout)
+
+    def forward(self, features: Features, masks: RouteMasks) -> Tensor:
+        """Return the tokens: [targets, routes, width]."""
+        is_read = self.dropout(features.is_neighbour.float()).sign()  # [targets, neighbours]: 1 or 0
+        is_read = is_read[:, None].expand(features.neighbour.shape[:3])
+        route = masks.for_each_route(self.route, features.route)
+        crowd = masks.for_each_route(self._crowd, features.neighbour, is_read)
+        surroundings = self.dropout(route) + self.dropout(crowd)
+        return (self.own(features.own)[:, None] + surroundings).float()
+
+    def _crowd(self, neighbour: Tensor, is_read: Tensor) -> Tensor:
+        neighbours = _relu(self.neighbour(neighbour)) * is_read[..., None]  # [..., neighbours, narrow]
+        return self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
+
+
+class RouteLayer(nn.Module):
+    """Compares each route with the target's other routes, through their maximum and their mean."""
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        width = settings.d_embed
+        self.norm = nn.LayerNorm(width)
+        self.compare = nn.Linear(2 * width, width) if settings.n_routes else None
+        self.update = mlp(width, 2 * width, width)
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, tokens: Tensor, masks: RouteMasks) -> Tensor:
+        """Update the tokens: [targets, routes, width]."""
+        normed = self.norm(tokens)
+        if self.compare is not None:
+            highest = _highest(normed + masks.penalty, 1)
+            mean = (normed * masks.share).sum(1)
+            normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
+        return tokens + self.dropout(masks.for_each_route(self.update, normed))
+
+
+class MixtureHead(nn.Module):
+    """Predicts each route's components: Bézier curves in its coordinates, added to constant speed along it."""
+
+    time_s: Tensor
+    time_share: Tensor
+    curve_basis: Tensor
+    curve_size: Tensor
+    scale_basis: Tensor
+    typical_scale: Tensor
+
+    def __init__(self, settings: RoutecastSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        control_points = settings.param_order + 1
+        # Two curves; the weight; the tilt of the error's axes; two correlations; two scales, each early and late.
+        self.sizes = [2 * control_points, 1, 1, 2, 4]
+        self.norm = nn.LayerNorm(settings.d_embed)
+        self.output = nn.Linear(settings.d_embed, settings.n_components * sum(self.sizes))
+        with torch.no_grad():
+            self.output.weight.mul_(0.2)
+            self.output.bias.copy_(self._first_curves(control_points).flatten())
+
+        share = (torch.tensor(settings.waypoint_steps) + 1) / settings.g_pred_len  # [waypoints], of the horizon
+        later_further = torch.linspace(0.08, 1, control_points)
+        typical_scale = settings.horizon_s * torch.tensor(_TYPICAL_SCALE_SPEEDS)[:, None] * share**0.8
+        curve_size = torch.full((2, 1 + settings.n_routes), _LANE_ACROSS)  # along and across, on each route
+        curve_size[0] = _ALONG_SPEED * settings.horizon_s
+        curve_size[1, 0] = _FREE_ACROSS_SPEED * settings.horizon_s
+        constants = {
+            "time_s": share * settings.horizon_s,
+            "time_share": share,
+            "curve_basis": (bernstein(settings.param_order, share) * later_further).T,  # [control points, waypoints]
+            "curve_size": curve_size[:, None],  # [2, 1, routes]
+            "scale_basis": torch.stack([torch.ones_like(share), 1 - share]),  # [always and early, waypoints]
+            "typical_scale": settings.unit_m * typical_scale[:, None, None],  # [2, 1, 1, waypoints], in metres
+        }
+        for name, values in constants.items():
+            self.register_buffer(name, values, persistent=False)
+
+    def _first_curves(self, control_points: int) -> Tensor:
+        """Return initial biases that set the components apart: [components, outputs]."""
+        count = self.settings.n_components
+        progress = torch.linspace(0, 1, control_points)
+        if self.settings.n_routes:  # from braking to speeding up, since the routes cover the directions
+            curves = torch.linspace(-0.8, 0.8, count)[:, None] * progress**2
+        else:  # in every direction
+            curves = (0.5 * sunflower(count)[..., None] * progress).flatten(1)
+        return F.pad(curves, (0, sum(self.sizes) - curves.shape[1]))
+
+    def forward(self, tokens: Tensor, features: Features, routes: Routes, masks: RouteMasks, lost_s: Tensor) -> Mixture:
+        settings = self.settings
+        output = self.output(self.norm(tokens)).unflatten(2, (settings.n_components, -1))  # [targets, routes, n, _]
+        curves, logit, tilt, correlation, log_scale = output.split(self.sizes, 3)
+
+        along, across = self._mean_paths(curves, features, lost_s).flatten(3)
+        mean, direction = lay_on(routes, along, across)
+        direction = _tilted(direction, slope=(tilt * self.time_share).flatten(2))
+
+        shape = (tokens.shape[0], -1, len(settings.waypoint_steps), 2)
+        return Mixture(
+            log_weight=masks.penalty.add(logit.squeeze(3), alpha=2).flatten(1).log_softmax(1),
+            mean=settings.unit_m * mean.view(shape),
+            direction=direction.view(shape),
+            scale=self._scales_m(log_scale.flatten(1, 2)),
+            correlation=_HIGHEST_CORRELATION * (correlation.flatten(1, 2) + 1.5).sigmoid(),
+        )
+
+    def _mean_paths(self, curves: Tensor, features: Features, lost_s: Tensor) -> Tensor:
+        """Evaluate [targets, routes, n, 2 x control points] -> [along and across, targets, routes, n, waypoints]."""
+        steady = features.speed[..., None] * (self.time_s + lost_s[:, None, None])  # [targets, routes, waypoints]
+        steady = features.start.movedim(-1, 0)[..., None] + torch.stack([steady, torch.zeros_like(steady)])
+
+        # A faster target has more room to depart from its direction.
+        room = _ROOM_AT_REST + _ROOM_PER_SPEED * features.speed.abs()
+        departure = curves.unflatten(3, (2, -1)).movedim(3, 0).contiguous() @ self.curve_basis
+        return steady[:, :, :, None] + (room * self.curve_size)[..., None, None] * departure
+
+    def _scales_m(self, log_scale: Tensor) -> Tensor:
+        """Return the scales in metres: [targets, components, 4] -> [targets, components, waypoints, 2]."""
+        by_axis = log_scale.unflatten(2, (2, 2)).movedim(3, 0)  # [2, targets, components, always and early]
+        factor = (by_axis.contiguous() @ self.scale_basis).clamp(max=_HIGHEST_LOG_SCALE).exp()
+        return (self.typical_scale * factor + self.settings.unit_m * _LEAST_SCALE).movedim(0, -1)
+
+
+def _tilted(direction: Tensor, slope: Tensor) -> Tensor:
+    """Tilt the error's axes, [..., 2], by a `slope` to the left, [...], for a path that leaves its route."""
+    cos, sin = direction.unbind(-1)
+    to_the_left = torch.stack([-sin, cos])
+    return ((direction.movedim(-1, 0) + slope * to_the_left) / (1 + slope * slope).sqrt()).movedim(0, -1)
+
+
+def _relu(values: Tensor) -> Tensor:
+    """Apply ReLU. Under compilation it is a formula, since a CPU is slow to store the mask of bools for `backward`."""
+    return (values + values.abs()) / 2 if torch.compiler.is_compiling() and values.requires_grad else values.relu()
+
+
+def _highest(values: Tensor, axis: int) -> Tensor:
+    """Return the maximum along an axis. `max` also finds the places, which only a backward pass gains by."""
+    return values.max(axis).values if values.requires_grad else values.amax(axis)
+
+
+# --- Which of a target's routes exist. Its absent routes are all alike, and come last ---
+
+
+class Packing(NamedTuple):
+    """The routes that a CPU works out: the real ones, and one absent route a target, which stands for the others."""
+
+    needed: Tensor  # [needed routes]: the real ones and each target's first absent one, numbered over all targets
+    stand_in: Tensor  # [targets, routes]: which of those stands for each route
+
+
+class RouteMasks(NamedTuple):
+    """Which routes exist, in the forms that the layers need."""
+
+    penalty: Tensor  # [targets, routes, 1]: 0 for a real route. Added to an absent one, it loses every comparison
+    share: Tensor  # [targets, routes, 1]: of a mean over the real routes
+    packing: Packing | None
+
+    def for_each_route(self, part: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Return `part(*inputs)`, each [targets, routes, ...], without working out absent routes twice."""
+        if self.packing is None:
+            return part(*inputs)
+        packed = part(*(rows_of(values.flatten(0, 1), self.packing.needed) for values in inputs))
+        return rows_of(packed, self.packing.stand_in)
+
+
+def masks_of(is_real: Tensor, packing: Packing | None) -> RouteMasks:
+    """Make the masks from `is_real`: [targets, routes]."""
+    counts = is_real[..., None].float()
+    return RouteMasks(ABSENT_LOGIT * (1 - counts), counts / counts.sum(1, keepdim=True), packing)
+
+
+def packing_of(is_real: Tensor) -> Packing | None:
+    """Choose the routes that a CPU works out, or return None for all of them.
+
+    A GPU would have to wait to learn which that is, and a compiled graph cannot find a size of its own.
+    """
+    if is_real.shape[1] == 1 or prefers_few_calls(is_real) or torch.compiler.is_compiling():
+        return None
+    is_needed = (torch.arange(is_real.shape[1]) <= is_real.sum(1, keepdim=True)).flatten()
+    return Packing(is_needed.nonzero()[:, 0], is_needed.cumsum(0).view_as(is_real) - 1)
+
+
+# --- The loss ---
+
+
+_FINAL_WEIGHT = 0.7  # of the lowest final error, beside the lowest mean error
+
+
+class RoutecastLoss(MeanLoss):
+    """The negative log-likelihood of the true future: of where it ends, and of the whole path."""
+
+    settings_type = RoutecastLossSettings
+
+    def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
+        super().__init__(cfg, device)
+        self.settings = self.settings_type.read(cfg)
+
+    def terms(self, out: dict[str, Any], data: Batch) -> Terms:
+        truth, valid = true_waypoints(out, data)
+        importance = torch.where(out["index"][:, 1] == 0, self.settings.focal_weight, 1.0)
+        weight = importance * valid.any(1)
+        mixture = out["mixture"]
+        terms: Terms = {}
+
+        if self.settings.best_coef:
+            mean_m, final_m = path_errors_m(mixture.mean, truth, valid)  # each [targets, components]
+            lowest_m = mean_m.amin(1) + _FINAL_WEIGHT * final_m.amin(1)
+            terms["best_loss"] = (self.settings.best_coef * (lowest_m * weight).sum(), weight.sum())
+            mixture = mixture._replace(mean=mixture.mean.detach())
+
+        counted = counted_waypoints(valid)
+        of_end, of_path = mixture.log_likelihoods(truth, counted)
+        terms["end_loss"] = (-(of_end * weight).sum(), weight.sum())
+
+        # A longer path has more to get wrong, so its loss is a mean over the waypoints.
+        waypoints = importance[:, None] * counted[PATH]
+        terms["path_loss"] = (-self.settings.path_coef * (of_path * importance).sum(), waypoints.sum())
+        return terms
+
+
+def path_errors_m(paths: Tensor, truth: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and final errors of paths, [targets, n, waypoints, 2]: each [targets, n], or 0 if unknown."""
+    error_m = length(paths - truth[:, None]) * valid[:, None]
+    is_last = torch.arange(valid.shape[1], device=valid.device) == last_seen(valid)[:, None]
+    return error_m.sum(2) / valid.sum(1, keepdim=True).clamp_min(1), (error_m * is_last[:, None]).sum(2)
+
+
+def true_waypoints(out: dict[str, Any], data: Batch) -> tuple[Tensor, Tensor]:
+    """Return the true waypoints in each target's frame, [targets, waypoints, 2], and their mask."""
+    truth, valid = local_truth(out, data)
+    return truth[:, out["waypoint_steps"]], valid[:, out["waypoint_steps"]]

@@ -10,20 +10,20 @@ from torch.nn import functional as F
 from data.batch import Paths
 from models import portable
 from models.portable import padded as padded
-from models.routecast.lane_graph import Lanes
-from models.routecast.loops.compiler import without_loops
+from models.routecast.jit import without_loops
 from models.routecast.network import Routecast
+from models.routecast.routes import LaneBatch
 
 _OUTPUTS = {"forecast_xy": "agent_traj", "probability": "agent_prob", "error_m": "agent_error"}
 
 
 def onnx_inputs(scene: Any) -> dict[str, np.ndarray]:
-    """A `Scene` as the exported model's inputs."""
+    """Convert a `Scene` to the exported model's inputs."""
     return portable.onnx_inputs(scene, links=True)
 
 
-class Portable(nn.Module):
-    """Every agent is a target, and the first is the focal one. The forecasts are in the frame of the inputs.
+class PortableRoutecast(nn.Module):
+    """Forecasts every agent of one scene, the first as the focal one, in the frame of the inputs.
 
     Padding is an agent that is never `valid`, a link of -1, and a piece that is not `lane_valid` or whose points are
     all zero.
@@ -56,7 +56,9 @@ class Portable(nn.Module):
         is_real = portable.with_spare_row(is_real)
         lane_links = F.pad(lane_links, (0, 0, 0, 1), value=-1)
         lane_links = torch.where(is_real[0][lane_links], lane_links, -1)
-        lanes = Lanes(portable.with_spare_row(lane_xy), portable.with_spare_row(lane_flags), is_real, lane_links[None])
+        lanes = LaneBatch(
+            portable.with_spare_row(lane_xy), portable.with_spare_row(lane_flags), is_real, lane_links[None]
+        )
         if lane_signal is not None:
             lanes = lanes._replace(signal=portable.with_spare_row(lane_signal))
 

@@ -31,7 +31,7 @@ class RoutecastSettings(SharedKeys):
 
     @property
     def reads_signals(self) -> bool:
-        """Without routes along the lanes there is none to read."""
+        """Whether signals are read. Without routes along the lanes there are none."""
         return self.use_signals and self.n_routes > 0
 
     @property
@@ -40,7 +40,7 @@ class RoutecastSettings(SharedKeys):
 
     @property
     def waypoint_steps(self) -> list[int]:
-        """Counted from 0. The last is always the last step."""
+        """The future step of each waypoint, counted from 0. The last is always the last step."""
         count = min(self.n_waypoints, self.g_pred_len)
         return [number * self.g_pred_len // count - 1 for number in range(1, count + 1)]
 

@@ -13,8 +13,8 @@ from data.store import Store
 from data.store.writer import write_store
 from data.vocabulary import Flag
 from evaluation.argoverse_api import to_argoverse
-from evaluation.official import OFFICIAL_NAMES
 from evaluation.predictions import PredictionFile
+from evaluation.report import OFFICIAL_NAMES
 from tests.support import assert_same_scene, evaluate, predictor_for
 from utils.errors import UserError
 

@@ -7,8 +7,7 @@ import pytest
 import preprocess
 import train
 import visualize
-from data.readers.eth_ucy import STANDARD_ROWS, TEST_RECORDINGS, EthUcy
-from data.readers.eth_ucy_text import read_sightings
+from data.readers.eth_ucy import STANDARD_ROWS, TEST_RECORDINGS, EthUcy, read_rows
 from data.spec import ETH_UCY
 from data.store import Store
 from evaluation.scores import Scores
@@ -140,6 +139,7 @@ SAVED_AGAIN = {
     "numbered header": lambda f: f.to_csv(index=False, header=[0, 1, 2, 3]),
     "other order": lambda f: f[["y", "id", "x", "frame"]].to_csv(index=False),
     "index column": lambda f: f.to_csv(),
+    "780,0 without a header": lambda f: f.astype(float).to_csv(sep=";", decimal=",", header=False, index=False),
     "decimal commas": lambda f: f.to_csv(sep=";", decimal=",", index=False),
     "quotes, a title and blank rows": lambda f: "ETH, exported\n\n" + f.to_csv(index=False, quoting=1) + "\n,,,\n",
     "shuffled and repeated": lambda f: pd.concat([f, f[:9]]).sample(frac=1, random_state=0).to_csv(index=False),
@@ -173,10 +173,10 @@ def save(download, tmp_path):
 
 @pytest.mark.parametrize("way", SAVED_AGAIN)
 def test_a_file_saved_another_way_has_the_same_rows(download, save, way):
-    assert read_sightings(save(SAVED_AGAIN[way])).equals(read_sightings(download / "biwi_eth.txt"))
+    assert read_rows(save(SAVED_AGAIN[way])).equals(read_rows(download / "biwi_eth.txt"))
 
 
 @pytest.mark.parametrize("cause", BROKEN)
 def test_a_broken_file_is_named_with_its_cause(save, cause):
     with pytest.raises(UserError, match=f"biwi_eth.txt: .*{cause}"):
-        read_sightings(save(BROKEN[cause]))
+        read_rows(save(BROKEN[cause]))

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from data import limits
-from data.readers.av1_map import map_name, read_city
+from data.readers.av1 import map_name, read_city
 from data.scene import Scene
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from tests.support import assert_same_scene, official_av2
 from utils.errors import UserError
 

@@ -42,6 +42,8 @@ SAVED = {
     "grouped digits": ROWS.assign(x=ROWS["x"].map("{:,.6f}".format)),
     "spaces": CSV.replace(",", "  "),
     "a title, and empty lines": "Export of Monday\n\n" + CSV.replace("\n", "\n\n"),
+    "comments, and Excel's line": "sep=,\n# Exported: 2024-05-31\n" + CSV,
+    "a cell of two lines": ROWS.assign(type=ROWS["type"] + "\n"),
     "two files joined": CSV + CSV,
     "shuffled": ROWS.sample(frac=1, random_state=0).iloc[:, ::-1],
     "other names": ROWS.set_axis(["Track ID", "Time (s)", "X [m]", "Y [m]", "Class"], axis=1),

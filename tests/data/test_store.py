@@ -5,12 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.augment import mirror, shift_time, warp
-from data.dataset import SceneDataset
+from data.dataset import SceneDataset, mirror, shift_time, warp
 from data.readers.argoverse import find_splits
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from data.vocabulary import Flag
 from tests.support import assert_same_scene
 from utils.errors import UserError

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import preprocess
-from data.readers.tfrecord import check_of
-from data.readers.waymo.messages import Points
-from data.readers.waymo.scenario import read_scenario
+from data.readers.waymo import read_scenario
+from data.readers.waymo_format import Points, as_columns, check_of
 from data.road_map import Element, Link, Part, Signal
 from data.spec import WAYMO
 from data.store import Store
@@ -17,7 +16,6 @@ from data.vocabulary import Flag, Kind, Role
 from tests.made_up_waymo import CORNER, NOW, double, nested, record, scenario, whole, write_waymo
 from tests.support import assert_same_scene
 from utils.errors import UserError
-from utils.messages import as_columns
 
 SHARD = "validation.tfrecord-00000-of-00001"
 

@@ -7,18 +7,15 @@ import pandas as pd
 import pytest
 import torch
 
-from data.augment import mirror, shift_time, warp
 from data.collate import batch_of
-from data.dataset import SceneDataset
-from data.lanes import Polylines
-from data.map_builder import MapBuilder
+from data.dataset import SceneDataset, mirror, shift_time, warp
+from data.map_builder import MapBuilder, Polylines
 from data.readers.argoverse import find_splits
 from data.road_map import ABSENT, Element, Link, Part, Signal
-from data.scene import DETAILS, Scene
+from data.scene import DETAILS, Scene, crop
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.source import Synthetic
-from data.window import crop
+from data.synthetic import Synthetic
 from tests.support import official_av2
 from utils.errors import UserError
 
@@ -242,7 +239,7 @@ def test_a_data_frames_types_sizes_and_lanes_are_kept():
     assert scene.map.line(0, Part.CENTRE).tolist() == [[0, 0, 3], [90, 0, 4]]
 
 
-def test_a_program_that_cuts_tracks_without_knowing_of_the_details_still_runs():
+def test_tracks_that_are_cut_without_their_details_are_refused():
     tracks = Synthetic(1).read("1").tracks
-    with pytest.warns(UserWarning, match="xy_remainder .* left out"):
-        assert replace(tracks, xy=tracks.xy[:, :9], valid=tracks.valid[:, :9]).xy_remainder is None
+    with pytest.raises(ValueError, match="xy_remainder is .* Change it too"):
+        replace(tracks, xy=tracks.xy[:, :9], valid=tracks.valid[:, :9])

@@ -12,9 +12,9 @@ import visualize
 from data.batch import Batch
 from data.collate import batch_of
 from data.road_map import Part
+from data.scene import crop
 from data.store import Store
-from data.window import crop
-from evaluation.figure.canvas import Layer
+from evaluation.draw import ZOrder
 from evaluation.forecast import Forecast
 from tests.support import ROOT, evaluate, predictor_for
 from utils.errors import UserError
@@ -47,10 +47,10 @@ def test_turning_sends_the_focal_agent_up_and_takes_everything_along(scene):
     plain, turned = (scene.plot(sideways(scene), heading_up=up, zoom=0.1).axes[0] for up in (False, True))
     turn = np.exp(1j * (np.pi / 2 - scene.tracks.heading[0, scene.obs_len - 1]))
     assert abs(turn - 1) > 0.1
-    for layer in (Layer.LANE, Layer.OTHERS_PATH, Layer.FOCAL_PATH, Layer.FOCAL_TRACK):
+    for layer in (ZOrder.LANE, ZOrder.OTHERS_PATH, ZOrder.FOCAL_PATH, ZOrder.FOCAL_TRACK):
         before, after = (np.concatenate(paths_in(axes, layer)) @ [1, 1j] for axes in (plain, turned))
         np.testing.assert_allclose(after, before * turn, atol=1e-3)
-    history, _ = paths_in(turned, Layer.FOCAL_TRACK)
+    history, _ = paths_in(turned, ZOrder.FOCAL_TRACK)
     across, up = history[-1] - history[-3]
     assert up > 5 * abs(across)
 
@@ -58,7 +58,7 @@ def test_turning_sends_the_focal_agent_up_and_takes_everything_along(scene):
 def test_zoom_narrows_the_view_and_leaves_out_what_is_beyond_it(scene):
     wide, close = (scene.plot(zoom=zoom).axes[0] for zoom in (1, 4))
     assert np.ptp(wide.get_xlim()) == pytest.approx(4 * np.ptp(close.get_xlim()))
-    assert len(paths_in(close, Layer.LANE)) < len(paths_in(wide, Layer.LANE))
+    assert len(paths_in(close, ZOrder.LANE)) < len(paths_in(wide, ZOrder.LANE))
 
 
 def test_marks_are_drawn_as_they_are_painted(scene):
@@ -68,14 +68,14 @@ def test_marks_are_drawn_as_they_are_painted(scene):
     def paint(mark):
         marks = np.where(np.arange(len(lines.mark)) == chosen, mark, "NONE")
         painted = replace(scene, map=replace(scene.map, lines=replace(lines, mark=marks)))
-        strokes = lines_in(painted.plot(zoom=0.1).axes[0], Layer.PAINT)
+        strokes = lines_in(painted.plot(zoom=0.1).axes[0], ZOrder.PAINT)
         return [(to_hex(one.get_color()[0]), bool(one.get_linestyle()[0][1]), len(one.get_paths())) for one in strokes]
 
     assert paint("NONE") == []
     assert paint("DASHED_WHITE") == [("#ffffff", True, 1)]
     assert paint("DOUBLE_SOLID_YELLOW") == [("#e3c800", False, 2)]
     assert paint("DASH_SOLID_WHITE") == [("#ffffff", True, 1), ("#ffffff", False, 1)]
-    assert not lines_in(scene.without_map().plot().axes[0], Layer.PAINT)
+    assert not lines_in(scene.without_map().plot().axes[0], ZOrder.PAINT)
 
 
 def test_a_real_map_has_paint_and_each_shared_boundary_is_drawn_once(real):
@@ -83,7 +83,7 @@ def test_a_real_map_has_paint_and_each_shared_boundary_is_drawn_once(real):
     lines = scene.map.lines
     painted = [line for line, mark in enumerate(lines.mark) if mark == "DASHED_WHITE"]
     distinct = {frozenset(map(tuple, lines.points(line).tolist())) for line in painted}
-    strokes = lines_in(scene.plot(zoom=0.01).axes[0], Layer.PAINT)
+    strokes = lines_in(scene.plot(zoom=0.01).axes[0], ZOrder.PAINT)
     (dashed,) = [one for one in strokes if one.get_linestyle()[0][1] and to_hex(one.get_color()[0]) == "#ffffff"]
     assert len(dashed.get_paths()) == len(distinct) < len(painted)
 
@@ -92,8 +92,8 @@ def test_other_agents_show_their_most_probable_modes(scene):
     forecast = sideways(scene)
     for count, modes in ((0, []), (1, [1]), (2, [2, 1])):
         axes = scene.plot(forecast, other_modes=count, zoom=0.1).axes[0]
-        _histories, *drawn = lines_in(axes, Layer.OTHERS_PATH)
-        assert len(drawn) == len(modes) and len(paths_in(axes, Layer.FOCAL_PATH)) == 3
+        _histories, *drawn = lines_in(axes, ZOrder.OTHERS_PATH)
+        assert len(drawn) == len(modes) and len(paths_in(axes, ZOrder.FOCAL_PATH)) == 3
         for lines, mode in zip(drawn, modes, strict=True):
             np.testing.assert_allclose(lines.get_segments(), forecast.xy[1:, mode] - scene.origin)
     assert axes.get_title() == "the best mode ends 1.00 m off"
@@ -102,7 +102,7 @@ def test_other_agents_show_their_most_probable_modes(scene):
 def test_a_world_has_one_colour_and_may_have_a_panel(scene):
     forecast = sideways(scene, joint=True)
     axes = scene.plot(forecast, zoom=0.1).axes[0]
-    focal, others = lines_in(axes, Layer.FOCAL_PATH), lines_in(axes, Layer.OTHERS_PATH)[1:]
+    focal, others = lines_in(axes, ZOrder.FOCAL_PATH), lines_in(axes, ZOrder.OTHERS_PATH)[1:]
     colours = [[to_hex(lines.get_color()[0]) for lines in agents] for agents in (focal, others)]
     assert colours[0] == colours[1] and len(set(colours[0])) == 3
     assert [text.get_text() for text in axes.get_legend().texts] == ["world 1: 60%", "world 2: 30%", "world 3: 10%"]
@@ -113,7 +113,7 @@ def test_a_world_has_one_colour_and_may_have_a_panel(scene):
         ["Ours, world 1: 60%", "its agents end 2.00 m off"],
         ["Ours, world 2: 30%", "its agents end 3.00 m off"],
     ]
-    np.testing.assert_allclose(paths_in(panels[1], Layer.FOCAL_PATH), forecast.xy[:1, 2] - scene.origin)
+    np.testing.assert_allclose(paths_in(panels[1], ZOrder.FOCAL_PATH), forecast.xy[:1, 2] - scene.origin)
     with pytest.raises(UserError, match="needs a joint forecast"):
         scene.plot(sideways(scene), world_panels=2)
 
@@ -145,7 +145,7 @@ def test_a_store_of_the_first_release_is_drawn_without_marks(tmp_path, capsys):
 
 def test_a_plot_follows_a_shorter_horizon_and_refuses_another_scenes_forecast(scene):
     short = sideways(crop(scene, scene.obs_len, 20))
-    _, truth = paths_in(scene.plot(short).axes[0], Layer.FOCAL_TRACK)
+    _, truth = paths_in(scene.plot(short).axes[0], ZOrder.FOCAL_TRACK)
     assert len(truth) == 1 + 20
     with pytest.raises(UserError, match="the forecast is for scene other"):
         scene.plot(replace(short, scene_id="other"))

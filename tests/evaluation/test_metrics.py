@@ -3,22 +3,21 @@ import itertools
 import numpy as np
 import pytest
 
+from data.spec import SPECS
 from data.store import Store
-from evaluation.ensemble import ensemble
-from evaluation.forecast import Forecast
-from evaluation.metrics.displacement import agent_metrics
-from evaluation.report import bootstrap
-from evaluation.split import truth_of
-from evaluation.submission import write_submission
-from evaluation.truth import leaves_area, manoeuvre
-from evaluation.worlds import form_worlds
-from tests.support import official_av2
+from evaluation.forecast import Forecast, ensemble, form_worlds
+from evaluation.metrics.base import Rules
+from evaluation.metrics.displacement import Av1Displacement, Displacement, leaves_area
+from evaluation.scores import bootstrap
+from evaluation.truth import Truth, manoeuvre, truth_of
+from tests.support import official_av2, write_submission
 from utils.errors import UserError
 
 
-def score(xy, prob, truth, data_ver="av1", **options):
-    valid = np.ones((1, len(truth)), bool)
-    values = agent_metrics(xy[None], np.array([prob]), truth[None], valid, data_ver, **options)
+def score(xy, prob, truth, data_ver="av1", k=6, miss_m=2.0):
+    metric = (Av1Displacement if data_ver == "av1" else Displacement)(Rules(SPECS[data_ver], k, miss_m))
+    known = Truth("1", ["a"], np.zeros(1), np.zeros(1), truth[None], np.ones((1, len(truth)), bool))
+    values = metric.rows(known, Forecast("1", ["a"], xy[None], np.array([prob])))
     return {name: value.item() for name, value in values.items()}
 
 
@@ -75,7 +74,7 @@ def test_worlds_are_the_most_probable_combinations_without_a_collision():
     safe = [c for c in choices if all(np.linalg.norm(a - b) >= 1 for a, b in itertools.combinations(xy[c], 2))]
     best = sorted(safe, key=lambda c: -prob[c].prod())[:6]
     assert best != sorted(choices, key=lambda c: -prob[c].prod())[:6]
-    worlds, joint = form_worlds(xy, prob)
+    worlds, joint = form_worlds(xy, prob, 6, None, 1.0)
     np.testing.assert_array_equal(worlds, np.stack([xy[c] for c in best], 1))
     np.testing.assert_allclose(joint * sum(prob[c].prod() for c in best), [prob[c].prod() for c in best])
 

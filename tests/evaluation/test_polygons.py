@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.path import Path
 
-from evaluation.polygons import in_any_polygon
+from evaluation.metrics.displacement import in_any_polygon
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from data.spec import AV2
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.metrics.base import AgentMetric, Metric
 from evaluation.report import build_report, format_report, write_report

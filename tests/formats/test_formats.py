@@ -13,7 +13,7 @@ import compare
 import preprocess
 import train
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.predictions import PredictionFile
 from models.lanecast.portable import onnx_inputs
 from tests.support import evaluate, read_json

@@ -5,8 +5,7 @@ from dataclasses import replace
 import pytest
 
 from loader import Loader
-from loader.config import SECTIONS, Config
-from loader.config_check import check_sections
+from loader.config import SECTIONS, Config, check_config
 from tests.support import ROOT
 from utils.errors import UserError
 
@@ -24,7 +23,7 @@ def test_a_shipped_config_is_sound_and_each_of_its_keys_is_checked(path, capsys)
         for key in config.settings_type(section).defaults():
             spoilt = replace(config, sections=config.sections | {section: config[section] | {key: {"a": 1}}})
             with pytest.raises(UserError, match=f"{section}.{key} is"):
-                check_sections(spoilt, [section])
+                check_config(spoilt, [section])
 
 
 @pytest.mark.parametrize(

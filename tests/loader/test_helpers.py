@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from data.collate import batch_of
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.attack import Attack
 from loader import parallel
 from loader.construct import _LEGACY_TENSOR_CONSTRUCTOR, ConstructorManager, without_storage
-from loader.pipeline import Pipeline
+from loader.predictor import Pipeline
 from loader.prefetch import CudaFetcher
 from tests.support import loader_for, needs_cuda, needs_two_gpus
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from evaluation.evaluator import TrajPredictionEvaluator
 from loader import Loader
+from loader.batches import Progress, Sampler
 from loader.config import Config
-from loader.sampler import Progress, Sampler
 from tests.support import ROOT
-from utils.resolve import resolve_class
+from utils.classes import resolve_class
 
 
 def test_four_arguments_build_everything(features, capsys):
@@ -49,7 +49,7 @@ def test_a_users_folders_may_share_our_names(tmp_path, monkeypatch):
 
 
 def real_scenes(sampler, progress):
-    shares = sampler.shares(progress, progress.epoch + 1)
+    shares = sampler.rank_batches(progress, progress.epoch + 1)
     return [
         [i for part, weight in zip(s.micro_batches, s.weights, strict=True) if weight for i in part] for s in shares
     ]

@@ -3,10 +3,8 @@ import io
 import torch
 
 from data.collate import batch_of
-from data.synthetic.source import Synthetic
-from loader.data_workers import from_workers
-from loader.parcel import pack, unpack
-from loader.shared_blocks import TrainerBlocks, WorkerBlocks
+from data.synthetic import Synthetic
+from loader.batches import from_workers, pack, unpack
 from utils.tensors import map_tensors
 
 
@@ -17,7 +15,7 @@ def tensors_in(item):
 
 
 def sent(item):
-    return unpack(TrainerBlocks(), pack(WorkerBlocks(), item))
+    return unpack(pack(item))
 
 
 def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
@@ -31,11 +29,11 @@ def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
         "learnt": torch.ones(2, requires_grad=True),
     }
     batch = batch_of([source.read(item) for item in source.items]).changed(extras=extras)
-    parcel = pack(WorkerBlocks(), batch)
-    arrived = unpack(TrainerBlocks(), parcel)
+    parcel = pack(batch)
+    arrived = unpack(parcel)
     torch.testing.assert_close(tensors_in(arrived), tensors_in(batch), rtol=0, atol=0)
     assert (arrived.track_ids, arrived.spec) == (batch.track_ids, batch.spec) and arrived.extras["learnt"].requires_grad
-    assert len(parcel.pickled) < parcel.ticket.size / 10
+    assert len(parcel.pickled) < len(parcel.block) / 10
 
 
 def test_the_tensors_of_a_parcel_can_be_changed_and_saved_each_by_itself():
@@ -51,19 +49,6 @@ def test_the_tensors_of_a_parcel_can_be_changed_and_saved_each_by_itself():
 
 def test_an_item_needs_no_tensor():
     assert sent({"id": "7"}) == {"id": "7"}
-
-
-def test_a_block_is_used_again_once_it_is_free_and_large_enough():
-    worker, trainer = WorkerBlocks(), TrainerBlocks()
-    first, second = pack(worker, torch.full((500,), 1)), pack(worker, torch.full((500,), 2))
-    arrived = [unpack(trainer, first)]
-    third = pack(worker, torch.full((400,), 3))
-    arrived += [unpack(trainer, second), unpack(trainer, third)]
-    fourth = pack(worker, torch.full((900,), 4))
-    arrived.append(unpack(trainer, fourth))
-    tickets = [parcel.ticket for parcel in (first, second, third, fourth)]
-    assert [(one.number, one.new_block is None) for one in tickets] == [(0, False), (1, False), (0, True), (0, False)]
-    assert [(len(one), one.unique().item()) for one in arrived] == [(500, 1), (500, 2), (400, 3), (900, 4)]
 
 
 def test_items_of_any_size_from_two_workers_can_all_be_kept():

@@ -26,9 +26,9 @@ UNFIT = [
     "subprocess:Popen",
     f"{IMPORTED_BY_NOBODY}:Wave_write",
     "torch.nn:Identity",
-    "training.run:subprocess.Popen",
+    "utils.files:subprocess.Popen",
     "utils.files:Path",
-    "training.logger:Logger",
+    "loader.run:Logger",
     "marking:Marks",
 ]
 

@@ -9,6 +9,9 @@ from data.map_builder import MapBuilder
 from data.road_map import Element, Part
 from data.scene import Scene
 from data.spec import SPECS
+from models.routecast.jit import can_loop
+from models.routecast.modes import choose_modes
+from models.routecast.modes_cpu import choose_modes_in_loops
 
 
 def track(name, x, y, steps, vx=0.0, vy=0.0, heading=0.0, kind="vehicle"):
@@ -47,3 +50,8 @@ def listed(edges):
                 category = None if block.category is None else int(block.category[row, slot])
                 found[int(block.sender[row, slot]), receiver] = block.scalars[row, slot].tolist(), category
     return found
+
+
+def modes_in_either_form(mixture, modes, components_per_route):
+    """In loops where they are allowed, as the network chooses."""
+    return (choose_modes_in_loops if can_loop(*mixture) else choose_modes)(mixture, modes, components_per_route)

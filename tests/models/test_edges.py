@@ -6,12 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-from models.attention import KeysAndValues, attend_along
-from models.city_frame import rounded
-from models.dropout import drop
-from models.edges import group_edges
-from models.qcnet.waves import WaveLinear
-from models.thin_norm import ThinNorms
+from models.attention import KeysAndValues, attend_along, group_edges
+from models.inputs import rounded
+from models.layers import ThinNorms, drop
+from models.qcnet import WaveLinear
 
 HEADS, HEAD_WIDTH, WIDTH = 2, 3, 5
 

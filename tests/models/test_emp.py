@@ -9,7 +9,7 @@ import torch
 from data.collate import batch_of
 from data.map_builder import MapBuilder
 from data.road_map import Element, Part
-from models.emp.layers import CrossLayer
+from models.emp import CrossLayer
 from tests.models.made_up import add_lane, scene_of, track
 from tests.support import loader_for, predictor_for
 

@@ -11,7 +11,7 @@ from benchmarks.operators import count_operators
 from data.collate import batch_of
 from data.scene import Scene
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from loader.config import Config
 from tests.support import ONLY_DATA_SET, ROOT, TINY, finish, loader_for, moved, needs_cuda, predictor_for, start
 from utils.devices import without_tf32

@@ -8,16 +8,16 @@ from torch._dynamo.utils import counters
 
 from benchmarks import gpu
 from benchmarks.operators import count_operators
-from data.batch_sizes import padded_to_few_sizes
+from data.batch import padded_to_few_sizes
 from data.collate import batch_of
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from loader import Loader
-from loader.sampler import Share
+from loader.batches import RankBatch
 from tests.support import loader_for, needs_cuda
-from training.step import Step
+from train import Step
 from utils.devices import as_on_a_gpu
-from utils.distributed import World
+from utils.distributed import Ranks
 from utils.errors import UserError
 
 both_forms = pytest.mark.parametrize("model", ["routecast", "routecast_joint"])
@@ -26,11 +26,11 @@ both_forms = pytest.mark.parametrize("model", ["routecast", "routecast_joint"])
 def step_for(model, data_ver, *settings, device="cpu", precision="fp32"):
     loader = loader_for(model, data_ver, *settings, device=device)
     net = loader.get_model()
-    return Step(net, loader.get_loss_fn(), loader.get_optimizer(net), World(loader.device), precision, 0)
+    return Step(net, loader.get_loss_fn(), loader.get_optimizer(net), Ranks(loader.device), precision, 0)
 
 
 def losses_and_gradients(step, batch):
-    losses, _ = step.backward(Share([[]], [1.0], 0, 0.0), [batch], 0)
+    losses = step(RankBatch([[]], [1.0], 0, 0.0), [batch], 0, update=False).losses
     return losses, [parameter.grad for parameter in step.net.parameters()]
 
 

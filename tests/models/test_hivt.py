@@ -9,7 +9,7 @@ import torch
 from data.collate import batch_of
 from data.map_builder import MapBuilder
 from data.vocabulary import Flag
-from models.hivt.features import headings
+from models.hivt import headings
 from tests.models.made_up import add_lane, listed, scene_of, track
 from tests.support import loader_for
 from utils.errors import UserError

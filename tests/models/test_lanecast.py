@@ -7,18 +7,18 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.scenes import crowded
-from data.augment import mirror
 from data.collate import batch_of
+from data.dataset import mirror
 from data.spec import HORIZONS
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.attack import ACCELERATION_M_S2, Attack
-from evaluation.ensemble import ensemble
+from evaluation.forecast import ensemble
 from loader import Loader, Predictor
-from loader.network import count_parameters
-from loader.pipeline import Pipeline
-from models.lanecast import views
-from models.select import cheapest
+from loader.loader import count_parameters
+from loader.predictor import Pipeline
+from models import lanecast
+from models.inputs import cheapest
 from tests.support import loader_for, predictor_for
 from utils.errors import UserError
 
@@ -68,8 +68,8 @@ def test_the_nearest_of_very_many_pieces_is_chosen_wherever_it_is_listed():
 def test_searching_the_lanes_in_blocks_changes_nothing(monkeypatch):
     predictor, scene = predictor_for("lanecast", "av1"), crowded(200)
     at_once = predictor(scene)
-    monkeypatch.setattr(views, "_PAIRS_AT_ONCE", 1000)
-    monkeypatch.setattr(views, "_PAIRS_A_BLOCK", 1000)
+    monkeypatch.setattr(lanecast, "_PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr(lanecast, "_PAIRS_PER_BLOCK", 1000)
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
 
 
@@ -84,6 +84,6 @@ def test_test_time_augmentation_ensembles_the_focal_agent_with_its_forecast_in_t
         for lenses in ([], [[1, -1]])
     )
     seen, reflected, ours = plain(scene), plain(mirror(scene)), augmented(scene)
-    expected = ensemble([seen, replace(reflected, xy=(reflected.xy - scene.origin) * [1, -1] + scene.origin)])
+    expected = ensemble([seen, replace(reflected, xy=(reflected.xy - scene.origin) * [1, -1] + scene.origin)], 6)
     np.testing.assert_allclose(ours.xy, np.concatenate([expected.xy[:1], seen.xy[1:]]), rtol=0, atol=1e-3)
     np.testing.assert_allclose(ours.prob[0], expected.prob[0], atol=1e-4)

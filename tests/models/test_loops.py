@@ -10,25 +10,22 @@ import torch
 
 from benchmarks.operators import OperatorCount
 from data.collate import batch_of
-from data.readers.waymo.scenario import read_scenario
+from data.readers.waymo import read_scenario
 from data.spec import WAYMO
 from data.store import Store
 from data.vocabulary import Flag
-from loader.pipeline import run_network
-from models.motion import Motion
-from models.routecast.lane_graph import Lanes, build_graph
-from models.routecast.loops.compiler import without_loops
-from models.routecast.loops.lane_graph import graph_in_loops
-from models.routecast.loops.maths import soft_weight
-from models.routecast.loops.route_search import routes_in_loops
+from loader.predictor import run_network
+from models.inputs import Motion
+from models.routecast.jit import soft_weight, without_loops
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
-from models.routecast.modes import choose_modes
 from models.routecast.network import Routecast
-from models.routecast.route_building import headings_and_nearby_pieces
-from models.routecast.route_search import Travellers, find_routes
+from models.routecast.routes import LaneBatch, SearchState, build_graph, find_routes
+from models.routecast.routes_cpu import graph_in_loops, routes_in_loops
+from models.routecast.view import headings_and_nearby_pieces
 from tests.made_up_waymo import scenario
+from tests.models.made_up import modes_in_either_form
 from tests.support import loader_for
-from utils.geometry import direction, unit
+from utils.geometry import direction_of, unit
 
 
 def in_both_forms(work):
@@ -52,7 +49,7 @@ def random_mixture(targets=40, components=12, waypoints=5):
     return Mixture(
         log_weight=(torch.randn(targets, components) + ABSENT_LOGIT * is_absent).log_softmax(1),
         mean=(30 + 5 * torch.randn(targets, components, 1, 2)) * progress,
-        course=direction(torch.randn(targets, components, waypoints)),
+        direction=direction_of(torch.randn(targets, components, waypoints)),
         scale=(0.2 + 2 * torch.rand(targets, components, 1, 2)) * progress,
         correlation=torch.rand(targets, components, 2),
     )
@@ -66,7 +63,7 @@ def tangled_lanes(scenes=3, pieces=30, links=120):
     pairs = torch.randint(pieces, (scenes, links, 2))
     pairs[0, links // 6 :] = -1
     flags, valid = torch.rand(scenes, pieces, len(Flag)) < 0.5, torch.ones(scenes, pieces, dtype=torch.bool)
-    return Lanes(xy, flags, valid, pairs)
+    return LaneBatch(xy, flags, valid, pairs)
 
 
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])
@@ -91,8 +88,8 @@ def test_the_graph_and_the_search_are_the_same_in_a_tangle_of_lanes():
     graph = build_graph(lanes)
     torch.testing.assert_close(graph_in_loops(lanes), graph)
 
-    heading = direction(torch.randn(200))
-    targets = Travellers(3 * torch.randn(200, 2), heading, unit(torch.randn(200, 2)), 10 + 50 * torch.rand(200))
+    heading = direction_of(torch.randn(200))
+    targets = SearchState(3 * torch.randn(200, 2), heading, unit(torch.randn(200, 2)), 10 + 50 * torch.rand(200))
     nearby = torch.rand(200, len(graph.xy)).argsort(1)[:, :12]
     found, expected = (search(graph, nearby, targets, 5, 4) for search in (routes_in_loops, find_routes))
     assert set(expected.is_real.sum(1).tolist()) >= {0, 5} and torch.equal(found.is_real, expected.is_real)
@@ -104,9 +101,9 @@ def test_the_graph_and_the_search_are_the_same_in_a_tangle_of_lanes():
 def test_headings_and_nearby_pieces_are_the_same_in_a_tangle_of_lanes(use_heading):
     lanes = tangled_lanes()
     lanes.valid[1, 5:] = lanes.valid[2] = False
-    lanes.xy[0, 3] = 0.0  # a piece without a course
+    lanes.xy[0, 3] = 0.0  # a piece without a direction
     scene, now, velocity = torch.arange(60) % 3, 3 * torch.randn(60, 2), torch.randn(60, 2)
-    motion = Motion(None, now, None, velocity, velocity, direction(torch.randn(60)), None)
+    motion = Motion(None, now, None, velocity, velocity, direction_of(torch.randn(60)), None)
     settings = replace(loader_for("routecast", "av1").get_model().settings, use_heading=use_heading)
     in_loops, expected = in_both_forms(lambda: headings_and_nearby_pieces(lanes, scene, motion, settings))
     torch.testing.assert_close(in_loops, expected)
@@ -122,21 +119,23 @@ def test_a_link_to_no_piece_raises_an_error():
 @pytest.mark.parametrize("modes", [1, 2, 5, 6, 20])
 def test_any_number_of_modes_is_the_same(modes):
     mixture = random_mixture()
-    in_loops, expected = in_both_forms(lambda: choose_modes(mixture, modes, 4))
+    in_loops, expected = in_both_forms(lambda: modes_in_either_form(mixture, modes, 4))
     torch.testing.assert_close(in_loops, expected, rtol=0, atol=2e-3)
 
 
 def test_a_targets_modes_do_not_depend_on_the_others():
     mixture = random_mixture()
-    alone = choose_modes(Mixture._make(values[7:8] for values in mixture), 5, 4)
-    assert all(torch.equal(one, of_all[7:8]) for one, of_all in zip(alone, choose_modes(mixture, 5, 4), strict=True))
+    alone = modes_in_either_form(Mixture._make(values[7:8] for values in mixture), 5, 4)
+    assert all(
+        torch.equal(one, of_all[7:8]) for one, of_all in zip(alone, modes_in_either_form(mixture, 5, 4), strict=True)
+    )
 
 
 @pytest.mark.parametrize("field", Mixture._fields)
 def test_a_fault_in_one_mixture_is_passed_on_to_that_target_alone(field):
     mixture = random_mixture(targets=3)
     getattr(mixture, field)[1, 0] = torch.nan
-    assert choose_modes(mixture, 6, 4).waypoints.isfinite().flatten(1).all(1).tolist() == [True, False, True]
+    assert modes_in_either_form(mixture, 6, 4).waypoints.isfinite().flatten(1).all(1).tolist() == [True, False, True]
 
 
 def test_the_quick_exponential_is_close():
@@ -180,7 +179,7 @@ def test_only_a_forecast_of_a_network_that_allows_it_runs_in_inference_mode(feat
 
 
 def test_stored_machine_code_is_not_used_after_a_change_in_another_file(tmp_path, monkeypatch):
-    header = "from models.routecast.loops.compiler import compiled\n"
+    header = "from models.routecast.jit import compiled\n"
     (tmp_path / "callee.py").write_text(f"{header}from constant import SIZE\n@compiled\ndef size(): return SIZE")
     (tmp_path / "caller.py").write_text(f"{header}from callee import size\n@compiled\ndef twice(): return 2 * size()")
     monkeypatch.syspath_prepend(tmp_path)

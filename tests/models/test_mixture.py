@@ -8,9 +8,10 @@ import torch
 from benchmarks.pairing import cluster, draw_ends
 from data.collate import batch_of
 from data.store import Store
-from models.routecast.loops.compiler import without_loops
+from models.routecast.jit import without_loops
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
-from models.routecast.modes import choose_modes, components_as_modes
+from models.routecast.modes import components_as_modes
+from tests.models.made_up import modes_in_either_form
 from tests.support import predictor_for
 from utils.devices import as_on_a_gpu
 
@@ -23,7 +24,7 @@ def mixture_of(weights, ends, scale=(1.0, 0.5), angle=0.7, correlation=(0.8, 0.3
     return Mixture(
         log_weight=torch.tensor([weights]).log(),
         mean=torch.tensor([ends], dtype=torch.float32)[:, :, None] * progress,
-        course=torch.tensor([math.cos(angle), math.sin(angle)]).expand(1, count, 2, 2),
+        direction=torch.tensor([math.cos(angle), math.sin(angle)]).expand(1, count, 2, 2),
         scale=(torch.tensor(scale) * progress).expand(1, count, 2, 2),
         correlation=torch.tensor(correlation).expand(1, count, 2),
     )
@@ -64,7 +65,7 @@ def test_steps_that_are_not_valid_count_for_nothing():
 @pytest.mark.usefixtures("either_form")
 def test_distant_components_each_get_a_mode_and_their_own_probability():
     ends = [(60, 0), (0, 60), (-60, 0)]
-    modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends), 3, 3)
+    modes = modes_in_either_form(mixture_of([0.5, 0.3, 0.2], ends), 3, 3)
     order = modes.prob[0].argsort(descending=True)
     torch.testing.assert_close(modes.prob[0, order], torch.tensor([0.5, 0.3, 0.2]), atol=1e-3, rtol=0)
     torch.testing.assert_close(modes.waypoints[0, order], mixture_of([1] * 3, ends).mean[0], atol=0.3, rtol=0)
@@ -73,12 +74,12 @@ def test_distant_components_each_get_a_mode_and_their_own_probability():
 @pytest.mark.usefixtures("either_form")
 def test_sharp_components_that_are_far_apart_keep_their_places():
     ends = [(150, 20), (0, 0), (-40, 90)]
-    modes = choose_modes(mixture_of([0.5, 0.3, 0.2], ends, scale=(0.03, 0.03)), 3, 3)
+    modes = modes_in_either_form(mixture_of([0.5, 0.3, 0.2], ends, scale=(0.03, 0.03)), 3, 3)
     order = modes.prob[0].argsort(descending=True)
     torch.testing.assert_close(modes.waypoints[0, order, -1], torch.tensor(ends).float(), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("choose", [lambda mixture: choose_modes(mixture, 4, 1), components_as_modes])
+@pytest.mark.parametrize("choose", [lambda mixture: modes_in_either_form(mixture, 4, 1), components_as_modes])
 @pytest.mark.usefixtures("either_form")
 def test_probabilities_and_errors_are_those_of_random_draws(choose):
     torch.manual_seed(0)
@@ -96,7 +97,7 @@ def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
     mixture = repeated(mixture_of([1.0] * 8, [(30, 0)] * 8), len(ends))
     mixture = mixture._replace(mean=mixture.mean + ends, log_weight=(2 * torch.randn(400, 8)).log_softmax(1))
     rounded = mixture._replace(mean=mixture.mean + 1e-5 * torch.randn_like(mixture.mean))
-    ours, theirs = (choose_modes(one, 6, 4).waypoints for one in (mixture, rounded))
+    ours, theirs = (modes_in_either_form(one, 6, 4).waypoints for one in (mixture, rounded))
     moved_m = (ours - theirs).abs().flatten(1).amax(1)
     assert moved_m.quantile(0.99) < 1e-3 and moved_m.max() < 5e-3
 
@@ -105,9 +106,9 @@ def test_rounding_in_a_mixture_does_not_grow_into_other_modes():
 def test_blocks_of_targets_change_nothing(monkeypatch):
     mixture = repeated(mixture_of([0.5, 0.3, 0.2], [(9, 0), (5, 5), (12, 1)]), 5)
     mixture = mixture._replace(mean=mixture.mean * torch.arange(1, 6).view(-1, 1, 1, 1))
-    whole = choose_modes(mixture, 4, 3)
-    monkeypatch.setattr("models.routecast.modes._PAIRS_A_BLOCK", 600)
-    torch.testing.assert_close(choose_modes(mixture, 4, 3), whole, rtol=0, atol=1e-4)
+    whole = modes_in_either_form(mixture, 4, 3)
+    monkeypatch.setattr("models.routecast.modes._PAIRS_PER_BLOCK", 600)
+    torch.testing.assert_close(modes_in_either_form(mixture, 4, 3), whole, rtol=0, atol=1e-4)
 
 
 def test_a_cpu_skips_absent_routes_and_changes_nothing(features):
@@ -129,6 +130,10 @@ def test_chosen_modes_beat_the_heaviest_components_and_come_close_to_clustering_
     draws = draw_ends(mixture, 20_000)
     chosen, heaviest, clustered = (
         (draws - ends).norm(dim=2).amin(1).mean()
-        for ends in (choose_modes(mixture, 3, 4).waypoints[0, :, -1], mixture.mean[0, :3, -1], cluster(draws, 3)[:, 0])
+        for ends in (
+            modes_in_either_form(mixture, 3, 4).waypoints[0, :, -1],
+            mixture.mean[0, :3, -1],
+            cluster(draws, 3)[:, 0],
+        )
     )
     assert chosen < 0.7 * heaviest and chosen < 1.05 * clustered

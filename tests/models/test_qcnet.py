@@ -10,8 +10,8 @@ import torch
 from data.collate import batch_of
 from data.map_builder import MapBuilder
 from data.road_map import Element, Link, Part
-from data.synthetic.source import Synthetic
-from loader.pipeline import run_network
+from data.synthetic import Synthetic
+from loader.predictor import run_network
 from tests.models.made_up import add_lane, listed, scene_of, track
 from tests.support import loader_for, needs_cuda, predictor_for
 from utils.errors import UserError

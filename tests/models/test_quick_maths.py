@@ -2,7 +2,7 @@
 
 import torch
 
-from models.routecast.quick_maths import asinh
+from models.layers import asinh
 from utils.geometry import stack_last
 
 

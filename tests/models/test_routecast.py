@@ -10,14 +10,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import train
 from benchmarks import calibration, pairing
 from benchmarks.scenes import crowded
-from data.augment import mirror
 from data.collate import batch_of
+from data.dataset import mirror
 from data.scene import Scene, select_agents
 from data.spec import AV1, ETH_UCY
 from data.store import Store
-from evaluation.worlds import collide
+from evaluation.forecast import collide
 from loader import Loader, Predictor
-from loader.network import count_parameters
+from loader.loader import count_parameters
 from tests.support import TINY, evaluate, loader_for, predictor_for
 from utils.errors import UserError
 

@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from data.collate import batch_of
-from data.links import links_by_position
+from data.map_builder import links_by_position
 from data.scene import Scene
 from data.store import Store
-from models.routecast import route_building
-from models.routecast.loops.compiler import without_loops
+from models.routecast.jit import without_loops
 from models.routecast.routes import POINTS_BEHIND, lay_on, project
 from tests.support import loader_for, predictor_for
 
@@ -99,5 +98,5 @@ def test_lanes_without_links_give_the_forecast_of_those_with_them(features, data
 def test_searching_the_lanes_in_blocks_changes_nothing(features, monkeypatch):
     predictor, scene = predictor_for("routecast", "av1"), Store(features / "av1" / "val")[0]
     at_once = predictor(scene)
-    monkeypatch.setattr(route_building, "_PAIRS_A_BLOCK", 2 * len(scene.lanes.xy))
+    monkeypatch.setattr("models.routecast.view._PAIRS_PER_BLOCK", 2 * len(scene.lanes.xy))
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)

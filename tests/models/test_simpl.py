@@ -5,7 +5,7 @@ import torch
 from benchmarks.plain_simpl import PlainSimpl
 from data.collate import batch_of
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.predictions import PredictionFile
 from loader import Loader
 from tests.golden import seeded_checkpoint

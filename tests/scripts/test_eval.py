@@ -11,12 +11,11 @@ from PIL import Image
 import visualize
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.predictions import write_predictions
-from evaluation.split import truth_of
-from evaluation.submission import write_submission
-from tests.support import evaluate, finish, official_av2, read_json, start
+from evaluation.truth import truth_of
+from tests.support import evaluate, finish, official_av2, read_json, start, write_submission
 from utils.errors import UserError
 
 SUFFIX = {"av1": "h5", "av2": "parquet"}

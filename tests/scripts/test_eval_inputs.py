@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from evaluation.forecast import Forecast
-from evaluation.results import lock_results
-from evaluation.submission import write_submission
-from tests.support import TINY, evaluate, loader_for, read_json
+from tests.support import TINY, evaluate, loader_for, read_json, write_submission
 from utils.errors import UserError
+from utils.files import only_writer
 
 CHANCES = [0.3, 0.25, 0.2, 0.12, 0.08, 0.05]
 
@@ -85,7 +84,7 @@ def test_the_report_states_k_and_top_k_sets_it(features, tmp_path, capsys):
 
 
 def test_a_second_writer_to_one_folder_is_refused(by_hand, tmp_path):
-    with lock_results(tmp_path), pytest.raises(UserError, match="another eval.py is writing"):
+    with only_writer(tmp_path, "eval", "--output_dir"), pytest.raises(UserError, match="another eval.py is writing"):
         evaluate(tmp_path, *by_hand)
     assert not (tmp_path / "predictions.parquet").exists()
     assert evaluate(tmp_path, *by_hand)["scenes"] == 1

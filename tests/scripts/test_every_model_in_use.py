@@ -9,10 +9,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train
 from data.store.writer import write_store
-from data.synthetic.source import synthetic_splits
+from data.synthetic import synthetic_splits
 from evaluation.predictions import PredictionFile
 from tests.support import ONLY_DATA_SET, TINY, config_of, evaluate, finish, loader_for, needs_cuda, start
-from training.step import Step
+from train import Step
 
 MODELS = [model for model in TINY if model != "constant_velocity"]
 every_model = pytest.mark.parametrize("model", MODELS)

@@ -7,7 +7,7 @@ import torch
 
 import train
 from tests.support import TINY, USER, finish, history, start
-from training.step import Step
+from train import Step
 from utils.errors import UserError
 
 OWN = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", "nowhere", "--train_epochs", 3, "--workers", 0]

@@ -16,7 +16,7 @@ from data.scene import Scene
 from data.spec import AV1
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.predictions import PredictionFile
 from loader import Loader, Predictor

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import train
+import utils
 from evaluation.evaluator import TrajPredictionEvaluator
 from tests.support import USER, evaluate, history
-from utils import user_imports
 from utils.errors import UserError
 
 OURS = "eval.evaluator=lanecast.utils.evaluator:TrajPredictionEvaluator"
@@ -19,7 +19,7 @@ OURS = "eval.evaluator=lanecast.utils.evaluator:TrajPredictionEvaluator"
 def project(tmp_path, monkeypatch):
     """A copy of it, whose modules are forgotten afterwards."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(user_imports._USERS_SUBMODULES, "bases", [])
+    monkeypatch.setattr(utils, "__path__", list(utils.__path__))
     yield shutil.copytree(USER / "project", tmp_path / "project")
     for name in ("parts", "parts.lines", "utils.utils", "config.mine_cfg"):
         sys.modules.pop(name, None)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import preprocess
-from data.readers.set_aside import BLOCK_M, set_aside
+from data.readers.source import BLOCK_M, set_aside
 from data.store import Store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from utils.errors import UserError
 
 

@@ -11,7 +11,7 @@ import preprocess
 import visualize
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from tests.support import assert_same_scene, evaluate, read_json
 from utils.errors import UserError
 

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import train
 from loader import Loader
 from tests.support import TINY, USER, evaluate, finish, free_port, loader_for, read_json, start
-from utils.distributed import World
+from utils.distributed import Ranks
 from utils.errors import UserError
 
 OWN = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", "nowhere", "--no_pbar"]
@@ -152,6 +152,6 @@ def test_a_mistake_exits_with_2_and_no_traceback():
 )
 def test_a_large_recipe_gives_each_gpu_enough_scenes(device, processes, accumulate, resumed, expected):
     args = Namespace(adv_cfg_path="config.routecast_av2_large_cfg", train_batch_size=None, accumulate=accumulate)
-    world = World(torch.device(device), size=processes)
+    world = Ranks(torch.device(device), size=processes)
     trainer = Namespace(args=args, world=world, loader=Loader(args, "cpu"), run=Namespace(saved=resumed))
     assert train.Trainer.batch_size(trainer) == expected

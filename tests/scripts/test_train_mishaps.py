@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import train
-from models.lanecast.network import Lanecast
+from models.lanecast import Lanecast
 from tests.support import TINY, USER, evaluate, finish, history, needs_cuda, needs_two_gpus, read_json, start
-from training.step import Step
+from train import Step
 
 
 def flags_for(features, folder, *more):

@@ -8,13 +8,11 @@ import compare
 import preprocess
 import train
 import visualize
-from data.readers.waymo.messages import Submission
-from data.readers.waymo.scenario import read_scenario
+from data.readers.waymo import read_scenario
+from data.readers.waymo_format import SubmissionMessage
 from data.spec import WAYMO
 from data.store import Store
-from evaluation.waymo.overlap import Boxes, share_area
-from evaluation.waymo.precision import Outcome, Ranking
-from evaluation.waymo.targets import Shape, shape_of, states_of
+from evaluation.metrics.waymo import Boxes, Match, Ranking, Shape, shape_of, share_area, states_of
 from tests.made_up_waymo import GREEN, NOW, scenario, write_waymo
 from tests.support import TINY, evaluate, history, predictor_for, read_json
 from utils.errors import UserError
@@ -75,7 +73,7 @@ def test_every_shape_is_that_of_waymos_scorer(golden):
 
 def test_average_precision_by_hand():
     """Two groups. The first one's second match comes between the first matches, and a miss ties with the last."""
-    outcome = np.array([Outcome.FIRST_MATCH, Outcome.FURTHER_MATCH, Outcome.FIRST_MATCH, Outcome.MISS])
+    outcome = np.array([Match.FIRST_MATCH, Match.FURTHER_MATCH, Match.FIRST_MATCH, Match.MISS])
     ranking = Ranking(np.array([0.9, 0.8, 0.5, 0.5]), outcome, np.array([1, 0, 1, 0], bool), np.array([0, 0, 1, 1]))
     assert ranking.average_precisions(np.array([1, 1])) == pytest.approx(((1 + 2 / 4) / 2, (1 + 2 / 3) / 2))
     assert ranking.average_precisions(np.array([0, 3])) == pytest.approx((0.5, 0.5))
@@ -107,7 +105,7 @@ def test_validation_eval_and_the_submission_give_the_same_scores(stores, tmp_pat
         assert {key: other[key] for key in official} == pytest.approx(official, abs=1e-3)
 
     with tarfile.open(archive) as members:
-        message = Submission.FromString(members.extractfile("submission.binproto").read())
+        message = SubmissionMessage.FromString(members.extractfile("submission.binproto").read())
     assert (message.kind, list(message.authors)) == (1 + (challenge == "interactive"), ["A. N. Other", "Zoë"])
     assert message.HasField("uses_lidar_data") and message.num_model_parameters.endswith("K")
 
@@ -128,7 +126,7 @@ def test_constant_velocity_is_right_about_steady_tracks_and_is_tabled_and_drawn(
 def test_the_test_split_is_submitted_without_labels(stores, tmp_path, capsys):
     flags = ["--features_dir", stores["marginal"], "--mode", "test", "--submission", tmp_path / "s.binproto"]
     assert evaluate(tmp_path, *CONSTANT, *flags) is None and "account_name=" in capsys.readouterr().out
-    scenarios = Submission.FromString((tmp_path / "s.binproto").read_bytes()).scenarios
+    scenarios = SubmissionMessage.FromString((tmp_path / "s.binproto").read_bytes()).scenarios
     assert [[agent.id for agent in one.marginal.agents] for one in scenarios] == [[20, 30, 40]] * 4
     with pytest.raises(UserError, match="scored"):
         evaluate(tmp_path / "focal", *CONSTANT, *flags, "--agents", "focal")
@@ -147,7 +145,7 @@ def test_the_test_split_is_submitted_without_labels(stores, tmp_path, capsys):
     ],
 )
 def test_a_faulty_submission_is_refused_by_its_cause(stores, submitted, tmp_path, spoil, cause):
-    message = Submission.FromString(submitted)
+    message = SubmissionMessage.FromString(submitted)
     spoil(message.scenarios[0])
     (tmp_path / "s.binproto").write_bytes(message.SerializeToString())
     with pytest.raises(UserError, match=cause):

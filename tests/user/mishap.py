@@ -9,7 +9,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import train
-from training.step import Step
+from train import Step
 
 take_step = Step.__call__
 

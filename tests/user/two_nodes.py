@@ -11,13 +11,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+
 import train
-from training.step import Step
-from training.validate import SceneScores
+from evaluation.scores import ScoreAccumulator
+from train import Step
 
 # What the ranks are doing, at which step, and the rank that fails.
 FAILURES = [("training", 4, 1), ("training", 10, 0), ("validating", 14, 0), ("validating", 21, 1)]
-take_step, score_batch, run_epochs = Step.__call__, SceneScores.add, train.Trainer.train
+take_step, score_batch, run_epochs = Step.__call__, ScoreAccumulator.score, train.Trainer.train
 running = {}
 
 
@@ -27,7 +28,7 @@ def meet_failure(doing):
         waiting, failed = (Path(os.environ["MARKS"], f"{name}-{planned}-{step}") for name in ("waiting", "failed"))
         if (planned, step) != (doing, trainer.run.progress.step) or failed.exists():
             continue
-        if trainer.world.rank == failing_rank:
+        if trainer.ranks.rank == failing_rank:
             wait_for(waiting.exists)
             failed.touch()
             os.kill(os.getpid(), signal.SIGKILL)
@@ -56,5 +57,5 @@ def unlucky_scoring(self, *arguments):
 
 
 if __name__ == "__main__":
-    train.Trainer.train, Step.__call__, SceneScores.add = watched_epochs, unlucky_step, unlucky_scoring
+    train.Trainer.train, Step.__call__, ScoreAccumulator.score = watched_epochs, unlucky_step, unlucky_scoring
     train.run_script(train.main)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from data.synthetic.source import Synthetic
+from data.synthetic import Synthetic
 from tests.support import predictor_for
 from utils.devices import describe_device
 from utils.distributed import join

@@ -8,9 +8,7 @@ from torch import nn
 
 from utils.devices import as_on_a_gpu
 from utils.errors import UserError
-from utils.optimizer import Optimizer, WeightAverage
-from utils.runtime import _quota_cores
-from utils.scheduler_replay import RunPlan
+from utils.optimizer import Optimizer, RunPlan, WeightAverage
 
 
 @pytest.mark.parametrize(
@@ -65,12 +63,6 @@ def test_the_average_trails_the_weights():
     net.bias.data += 1
     average.update(1000)
     assert average.state["bias"].item() == pytest.approx(before + 0.1)
-
-
-@pytest.mark.parametrize(("content", "cores"), [("250000 100000", 3), ("max 100000", None)])
-def test_a_containers_quota_counts(tmp_path, content, cores):
-    (tmp_path / "cpu.max").write_text(content)
-    assert _quota_cores(tmp_path) == cores
 
 
 def two_layers():

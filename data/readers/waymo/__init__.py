@@ -1,1 +1,0 @@
-"""Waymo Open Motion, read with the protobuf library alone."""

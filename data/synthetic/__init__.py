@@ -1,1 +1,0 @@
-"""Seeded junctions and traffic, for the demo, the tests and the benchmarks."""

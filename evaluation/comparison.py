@@ -1,0 +1,399 @@
+"""Results of eval.py side by side, as compare.py shows them: reading them, checking that they compare, and tables."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from evaluation.metrics.displacement import Av1Displacement, DrivableAreaCompliance, OffRoad, WorldErrors
+from evaluation.metrics.waymo import CELL_KEYS
+from evaluation.report import TOTALS_FILE, VERSION, SceneTotals, as_text, flat_metrics, read_totals, table
+from evaluation.scores import interval, resampled_means
+from utils.errors import UserError, nearest, some
+
+# --- One folder that eval.py wrote, read back ---
+
+
+_FIRST_RELEASES_K = 6  # its reports name no K
+_WAY_OUT = "eval.py --predictions scores the folder's predictions.parquet again."
+_ID_COLUMNS = {"scenario_id": str, "track_id": str}
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    k: int
+    miss_m: float | None  # None if it was not recorded
+    values: dict[str, float]  # by the keys of metrics.json
+    higher_is_better: list[str]
+    variants: list[str]  # what was scored beside the forecasts, such as "attack". Its keys start with that word
+    official_names: dict[str, str]
+    ensemble: int  # how many members it has; 1 for a single model
+    scenes: SceneTotals  # in the order of their ids
+    interactive: bool = False  # whether each scene's pair was judged together
+
+
+def read_result(folder: Path) -> Result:
+    path = folder / "report.json"
+    if not path.is_file():
+        cause = "holds no report.json" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {cause}. Name the --output_dir of an eval.py that scored Lanecast's own scenes.")
+    with _reading(path):
+        report = json.loads(path.read_bytes())
+        if report["version"] > VERSION:
+            raise UserError(f"{path} is of version {report['version']}, and this Lanecast reads {VERSION}. Upgrade it.")
+        values = {name: float(value) for name, value in flat_metrics(report).items()}
+        return Result(
+            folder=folder,
+            k=report.get("k", _FIRST_RELEASES_K),
+            miss_m=report.get("miss_m"),
+            values=values,
+            higher_is_better=report.get("higher_is_better", []),
+            variants=list(report["compared"]),
+            official_names=report.get("official_names", {}),
+            ensemble=report.get("ensemble", 1),
+            scenes=_read_scenes(folder, report, values).in_order_of_id(),
+            interactive=report.get("data_set", {}).get("interactive", False),
+        )
+
+
+def _read_scenes(folder: Path, report: dict[str, Any], values: dict[str, float]) -> SceneTotals:
+    has_totals = (folder / TOTALS_FILE).exists()
+    path = folder / (TOTALS_FILE if has_totals else "scenes.csv")
+    with _reading(path):
+        scenes = read_totals(path) if has_totals else _totals_of_focal_agents(path)
+    if len(scenes.scene_ids) != report["scenes"]:
+        raise UserError(f"{path} has {len(scenes.scene_ids)} scenes, but report.json is about {report['scenes']}.")
+    agreeing = {
+        name: (sums, counts)
+        for name, (sums, counts) in scenes.totals.items()
+        if name in values and counts.any() and np.isclose(sums.sum() / counts.sum(), values[name])
+    }
+    if has_totals and len(agreeing) < len(scenes.totals):
+        raise UserError(f"{path} does not add up to the report.json beside it. {_WAY_OUT}")
+    return SceneTotals(scenes.scene_ids, agreeing, scenes.futures)
+
+
+def _totals_of_focal_agents(path: Path) -> SceneTotals:
+    """Rebuild the totals from scenes.csv, for a folder that has none, from its focal agents' rows."""
+    rows = pd.read_csv(path, converters=_ID_COLUMNS)
+    rows["scenario_id"] = rows["scenario_id"].str.removeprefix("'")  # which kept it as text for a spreadsheet
+    scene_ids = rows["scenario_id"].unique()
+    focal = rows[rows["role"] == "focal"].set_index("scenario_id").select_dtypes("number").reindex(scene_ids)
+    totals = {name: (column.fillna(0).to_numpy(), column.notna().to_numpy(int)) for name, column in focal.items()}
+    return SceneTotals(np.array(scene_ids, object), totals, futures=None)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except KeyError as error:
+        raise UserError(f"{path} is not as eval.py wrote it: it lacks {error}. {_WAY_OUT}") from error
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is not as eval.py wrote it ({error}). {_WAY_OUT}") from error
+
+
+# --- Two results may stand in one table only if they answer the same question ---
+
+
+_SCORE_ALIKE = "Score both with the same --features_dir, --mode, --agents and --top_k."
+
+
+def require_comparable(first: Result, other: Result, metrics: Sequence[str]) -> None:
+    """Refuse two results on other rules, scenes or agents. `metrics` are those that the table shows."""
+    if difference := _other_rules(first, other) or _other_scenes(first, other) or _other_agents(first, other, metrics):
+        raise UserError(f"{first.folder} and {other.folder} cannot be compared: {difference}. {_SCORE_ALIKE}")
+
+
+def _other_rules(first: Result, other: Result) -> str | None:
+    if first.k != other.k:
+        return f"K is {first.k} in one and {other.k} in the other"
+    if first.interactive != other.interactive:
+        return "one is of the interactive challenge, and the other of the marginal one"
+    if None not in (first.miss_m, other.miss_m) and first.miss_m != other.miss_m:
+        return f"eval.miss_thres is {first.miss_m} m in one and {other.miss_m} m in the other"
+    return None
+
+
+def _other_scenes(first: Result, other: Result) -> str | None:
+    ours, theirs = first.scenes, other.scenes
+    if not np.array_equal(ours.scene_ids, theirs.scene_ids):
+        unshared = sorted(set(ours.scene_ids) ^ set(theirs.scene_ids))
+        return f"they are on different scenes, and {len(unshared)} are in only one of them: {some(unshared)}"
+    if ours.futures is None or theirs.futures is None:
+        return None
+    if len(changed := ours.scene_ids[ours.futures != theirs.futures]):
+        return f"they are on different scenes or horizons, for {len(changed)} ids have other futures: {some(changed)}"
+    return None
+
+
+def _other_agents(first: Result, other: Result, metrics: Sequence[str]) -> str | None:
+    """Describe how the scored agents differ, if they do. The counts of the final error say who was scored."""
+    shows_worlds = any(name in WorldErrors.names for name in metrics)
+    for name in ("minfde_k", "actor_mr") if shows_worlds else ("minfde_k",):
+        if name not in first.scenes.totals or name not in other.scenes.totals:
+            continue
+        _, ours = first.scenes.totals[name]
+        _, theirs = other.scenes.totals[name]
+        if not np.array_equal(ours, theirs):
+            return f"{name} is over different agents, {ours.sum()} in one and {theirs.sum()} in the other"
+    return None
+
+
+# --- Which metrics a table shows ---
+
+
+_USUAL = {"minade_k", "minfde_k", "mr_k", "brier_fde_k", "world_minade", "world_minfde"}
+_SHIPPED = {*Av1Displacement.names, *WorldErrors.names, *OffRoad.names, *DrivableAreaCompliance.names}
+
+
+@dataclass(frozen=True)
+class Column:
+    key: str
+    heading: str
+    higher_is_better: bool
+
+
+def shared_metrics(results: Sequence[Result]) -> list[str]:
+    return [key for key in results[0].values if all(key in result.values for result in results)]
+
+
+def usual_metrics(results: Sequence[Result]) -> list[str]:
+    """Choose as many metrics as a page holds: those of papers, the official minADE, and the user's own."""
+    official_ade = {key for result in results for key, name in result.official_names.items() if name == "minADE"}
+    rare = _SHIPPED - _USUAL - official_ade
+    if not CELL_KEYS.isdisjoint(results[0].values):  # papers on Waymo give its own means instead
+        rare = _SHIPPED | CELL_KEYS
+    of_variants = tuple(f"{variant}_" for variant in results[0].variants)
+    return [key for key in shared_metrics(results) if key not in rare and not key.startswith(of_variants)]
+
+
+def choose_columns(results: Sequence[Result], wanted: Sequence[str]) -> list[Column]:
+    """Make a column for each of `wanted`, which is `key` or `key=heading`."""
+    columns: list[Column] = []
+    for text in wanted:
+        key, _, heading = text.partition("=")
+        if lacking := next((result for result in results if key not in result.values), None):
+            raise UserError(f"{lacking.folder} has no metric {key}. {nearest(key, lacking.values)}")
+        if any(column.key == key for column in columns):
+            raise UserError(f"--metrics names {key} twice.")
+        higher_is_better = any(key in result.higher_is_better for result in results)
+        columns.append(Column(key, heading or key, higher_is_better))
+    if not columns:
+        raise UserError(f"{results[0].folder} and the other results have no metric in common.")
+    return columns
+
+
+# --- Each group's mean and spread over its runs, and its difference from the first group ---
+
+
+@dataclass(frozen=True)
+class TableCell:
+    mean: float
+    std: float | None  # the sample standard deviation; None for a single run
+    difference: float | None  # this mean minus the first group's; None in the first group
+    interval: tuple[float, float] | None  # of the difference; None also for a metric that has no totals by scene
+
+
+@dataclass(frozen=True)
+class TableRow:
+    group: str
+    runs: int
+    cells: list[TableCell]  # one a column
+
+
+@dataclass(frozen=True)
+class Summary:
+    columns: list[Column]
+    rows: list[TableRow]
+    scenes: int
+    k: int
+
+
+def summarise(groups: Mapping[str, Sequence[Result]], columns: list[Column]) -> Summary:
+    """Compute the numbers of a table. The results must be comparable."""
+    keys = [column.key for column in columns]
+    drawn = {name: _drawn_means(runs, keys) for name, runs in groups.items()} if len(groups) > 1 else {}
+    first = next(iter(groups))
+    rows = []
+    for name, runs in groups.items():
+        cells = []
+        for key in keys:
+            values = _values(runs, key)
+            std = float(values.std(ddof=1)) if len(runs) > 1 else None
+            difference, bounds = None, None
+            if name != first:
+                difference = float(values.mean() - _values(groups[first], key).mean())
+                if key in drawn[name] and key in drawn[first]:
+                    bounds = interval(drawn[name][key] - drawn[first][key])
+            cells.append(TableCell(float(values.mean()), std, difference, bounds))
+        rows.append(TableRow(name, len(runs), cells))
+    any_run = groups[first][0]
+    return Summary(columns, rows, len(any_run.scenes.scene_ids), any_run.k)
+
+
+def _values(runs: Sequence[Result], key: str) -> np.ndarray:
+    """Return a metric's value in each run: [runs]."""
+    return np.array([run.values[key] for run in runs])
+
+
+def _drawn_means(runs: Sequence[Result], keys: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return each metric's mean over the runs, at each draw of the scenes: [draws].
+
+    Every call draws the same scenes, which is what pairs one group with another.
+    """
+    keys = [key for key in keys if all(key in run.scenes.totals for run in runs)]
+    if not keys:
+        return {}
+    totals = [run.scenes.totals[key] for key in keys for run in runs]
+    means = resampled_means(totals).reshape(-1, len(keys), len(runs))  # [draws, metrics, runs]
+    return dict(zip(keys, means.mean(2).T, strict=True))
+
+
+# --- Markdown, LaTeX and CSV. The names of groups and columns stay text in each ---
+
+
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|~&$]")
+_LATEX_SIGNS = {sign: "\\" + sign for sign in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "|": r"\textbar{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "[": "{[}",  # at the start of a row, this and the star would be read as options of the line break before it
+    "*": "{*}",
+}
+
+
+@dataclass(frozen=True)
+class _Style:
+    """How a format writes the parts of a cell."""
+
+    text: Callable[[str], str]
+    bold: Callable[[str], str]
+    signed: Callable[[str], str]  # for numbers that have signs
+    plus_minus: str
+    minus: str  # as a word between two groups
+
+
+def to_markdown(summary: Summary, digits: int) -> str:
+    style = _Style(_markdown_text, lambda text: f"**{text}**", str, "±", "minus")
+    header, means, differences = _grid(summary, style, digits)
+    alignment = [":--", *["--:"] * (len(header) - 1)]
+    lines = [f"| {' | '.join(row)} |" for row in (header, alignment, *means, *differences)]
+    return "\n".join([*lines, "", caption(summary), ""])
+
+
+def to_latex(summary: Summary, digits: int) -> str:
+    """Write a `tabular` that needs no package."""
+    style = _Style(_latex_text, lambda text: rf"\textbf{{{text}}}", lambda text: f"${text}$", r"$\pm$", "$-$")
+    header, means, differences = _grid(summary, style, digits, stacked=True)
+    lines = [rf"\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}", r"\hline"]
+    for rows in filter(None, ([header], means, differences)):
+        lines += [" & ".join(row) + r" \\" for row in rows]
+        lines.append(r"\hline")
+    return "\n".join([*lines, r"\end{tabular}", ""])
+
+
+def to_terminal(summary: Summary, digits: int) -> str:
+    header, means, differences = _grid(summary, _Style(str, str, str, "+-", "minus"), digits, stacked=True)
+    return table([header, *means, *differences])
+
+
+def to_csv(summary: Summary) -> str:
+    """Write every digit as CSV. A figure that does not exist, such as the spread of one run, is an empty cell."""
+    keys = [column.key for column in summary.columns]
+    header = ["group", "runs"]
+    header += [as_text(key + suffix) for key in keys for suffix in ("", "_std")]
+    header += [as_text(key + suffix) for key in keys for suffix in ("_diff", "_diff_low", "_diff_high")]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header)
+    for row in summary.rows:
+        means = [value for cell in row.cells for value in (cell.mean, cell.std)]
+        differences = [value for cell in row.cells for value in (cell.difference, *(cell.interval or (None, None)))]
+        writer.writerow([as_text(row.group), row.runs, *means, *differences])
+    return text.getvalue()
+
+
+def caption(summary: Summary) -> str:
+    text = f"Means and standard deviations over runs, on {summary.scenes:,} scenes with K = {summary.k}."
+    if len(summary.rows) > 1:
+        text += " Differences are paired by scene. Their 95% intervals cover the choice of scenes, not of seeds."
+    return text
+
+
+def _grid(
+    summary: Summary, style: _Style, digits: int, stacked: bool = False
+) -> tuple[list[str], list[list[str]], list[list[str]]]:
+    """Return the header, the rows of means, and the rows of differences. `stacked` gives intervals their own rows."""
+    header = ["group", "runs", *(style.text(column.heading) for column in summary.columns)]
+    best = _best_means(summary, digits)
+    means = []
+    for row in summary.rows:
+        cells = [_mean(cell, top, style, digits) for cell, top in zip(row.cells, best, strict=True)]
+        means.append([style.text(row.group), str(row.runs), *cells])
+
+    differences = []
+    for row in summary.rows[1:]:
+        name = f"{style.text(row.group)} {style.minus} {style.text(summary.rows[0].group)}"
+        gaps = [style.signed(f"{cell.difference:+.{digits}f}") for cell in row.cells]
+        intervals = [_interval(cell, style, digits) for cell in row.cells]
+        if stacked:
+            differences += [[name, "", *gaps], ["", "", *intervals]]
+        else:
+            differences.append([name, "", *(" ".join(pair).strip() for pair in zip(gaps, intervals, strict=True))])
+    return header, means, differences
+
+
+def _best_means(summary: Summary, digits: int) -> list[float | None]:
+    """Return each column's best mean, rounded as it is shown, so that ties are both bold. None for a lone row."""
+    best = []
+    for place, column in enumerate(summary.columns):
+        means = [round(row.cells[place].mean, digits) for row in summary.rows]
+        choose = max if column.higher_is_better else min
+        best.append(choose(filter(math.isfinite, means), default=None) if len(means) > 1 else None)
+    return best
+
+
+def _mean(cell: TableCell, best: float | None, style: _Style, digits: int) -> str:
+    text = f"{cell.mean:.{digits}f}"
+    if round(cell.mean, digits) == best:
+        text = style.bold(text)
+    return text if cell.std is None else f"{text} {style.plus_minus} {cell.std:.{digits}f}"
+
+
+def _interval(cell: TableCell, style: _Style, digits: int) -> str:
+    if cell.interval is None:
+        return ""
+    low, high = cell.interval
+    return style.signed(f"[{low:+.{digits}f}, {high:+.{digits}f}]")
+
+
+def _markdown_text(text: str) -> str:
+    """Escape text for Markdown. An underscore between two letters or digits is plain text as it is."""
+
+    def escape(sign: re.Match[str]) -> str:
+        before, after = text[: sign.start()][-1:], text[sign.end() :][:1]
+        inside_a_word = sign[0] == "_" and before.isalnum() and after.isalnum()
+        return sign[0] if inside_a_word else "\\" + sign[0]
+
+    return _MARKDOWN_SIGNS.sub(escape, text)
+
+
+def _latex_text(text: str) -> str:
+    escaped = "".join(_LATEX_SIGNS.get(letter, letter) for letter in text)
+    return re.sub("-(?=-)", "-{}", escaped)  # two hyphens would be joined into a dash

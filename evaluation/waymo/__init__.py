@@ -1,1 +1,0 @@
-"""Waymo Open Motion's official metrics and submission files."""

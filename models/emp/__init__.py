@@ -1,1 +1,0 @@
-"""EMP (Prutsch, Bischof and Possegger, IROS 2024). Modules are named as in its authors' checkpoints."""

@@ -1,1 +1,0 @@
-"""QCNet (Zhou, Wang, Li and Huang, CVPR 2023). Modules are named as in its authors' checkpoint."""

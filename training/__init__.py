@@ -1,1 +1,0 @@
-"""One step, validation, and the folder and the log of a run. The loop itself is in train.py."""
