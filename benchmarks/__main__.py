@@ -6,9 +6,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compile_rows, data_rows, every_model, host_rows, model_rows, recording_rows, scale, waymo_rows
-from benchmarks.scenes import load_corpora
-from benchmarks.timing import Timer, name_hardware
+from benchmarks import data, models
+from benchmarks.timing import Timer, load_corpora, name_hardware
 from utils.devices import choose_device
 from utils.errors import run_script
 from utils.processes import keep_freed_memory
@@ -36,26 +35,25 @@ def main(argv: list[str] | None = None) -> None:
         corpora = load_corpora(args.data_dir, args.map_dir, Path(scratch))
         counts = ", ".join(f"{len(corpus.store)} {name}" for name, corpus in corpora.items())
         print(f"PyTorch {torch.__version__} on {hardware}; {counts} {'real' if args.data_dir else 'synthetic'} scenes")
+        groups = {
+            "data": lambda: data.loading(corpora, timer),
+            "speed": lambda: models.speed(corpora, timer, device),
+            "models": lambda: models.every_model(corpora, timer, device),
+            "stalls": lambda: models.stalls(corpora, timer, device),
+            "host": lambda: data.host(corpora, timer),
+            "options": lambda: models.options(corpora, timer, device),
+            "compile": lambda: models.compiling(corpora, timer, device),
+            "sizes": lambda: models.sizes(timer, device),
+            "scale": lambda: data.scale(corpora, str(device)),
+            "waymo": lambda: data.waymo(args.waymo_dir, timer),
+            "recordings": lambda: data.recordings(args.sensor_dir, timer, device),
+        }
         for group in args.only:
             print()
-            if group == "data":
-                data_rows.run(corpora, timer)
-            elif group == "models":
-                every_model.run(corpora, timer, device)
-            elif group == "host":
-                host_rows.run(corpora, timer)
-            elif group == "compile":
-                compile_rows.run(corpora, timer, device)
-            elif group == "scale":
-                scale.run(corpora, str(device))
-            elif group == "waymo" and args.waymo_dir:
-                waymo_rows.run(args.waymo_dir, timer)
-            elif group == "recordings" and args.sensor_dir:
-                recording_rows.run(args.sensor_dir, timer, device)
-            elif group in ("waymo", "recordings"):
+            if (group == "waymo" and not args.waymo_dir) or (group == "recordings" and not args.sensor_dir):
                 print(f"the group {group} is left out: it needs real files. See --help")
             else:
-                getattr(model_rows, group)(corpora, timer, device)
+                groups[group]()
 
 
 if __name__ == "__main__":

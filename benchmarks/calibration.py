@@ -16,7 +16,7 @@ _STANDARD_ERRORS = 1.96  # of a 95% interval
 
 
 def given_and_best(predictor: Predictor, store: Store) -> tuple[np.ndarray, np.ndarray]:
-    """For every mode of every scored agent: its probability, and whether it ends nearest to the truth."""
+    """Return the probability of each scored agent's modes, and whether each ends nearest to the truth."""
     given, is_best = [], []
     for index in range(len(store)):
         scene = store[index]

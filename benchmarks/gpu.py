@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.model_rows import Contestant, batches_of, peak_mb
+from benchmarks.models import Contestant, batches_of, peak_mb
 from benchmarks.timing import name_hardware, seconds
 from data.scene import Scene
 from data.store import Store
@@ -24,7 +24,7 @@ MODELS = {
 }
 _FORMS = ("_joint", "_large")  # in a config's name, these follow the data set's
 _CHECKED_SCENES = 4
-_WARM_UP_STEPS = 3  # a CUDA graph is rehearsed, recorded, and only then replayed
+_WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded, and only then replayed
 _AGENTS_THAT_MUST_AGREE = 0.9  # where two choices all but tie, rounding can pick the other one
 
 
@@ -36,7 +36,7 @@ class Result(NamedTuple):
 
 class Gaps(NamedTuple):
     forecast_m: float
-    loss: float  # as a share of the CPU's; likewise the gradient
+    loss: float  # this and the gradient are shares of the CPU's
     gradient: float
 
 
@@ -45,13 +45,13 @@ _HEADER = ["model", "", "forecast", "loss", "gradient", "precision", "training",
 
 
 def contestant(model: str, data_ver: str, device: torch.device, precision: str = "fp32") -> Contestant:
-    """Its weights are the same on every device."""
+    """Build a model, with the same weights on every device."""
     form = next((form for form in _FORMS if model.endswith(form)), "")
     return Contestant(model.removesuffix(form), data_ver + form, device, precision=precision)
 
 
 def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> Result:
-    """In evaluation mode, since the devices draw different random numbers for dropout."""
+    """Forecast and take a gradient, in evaluation mode, since the devices draw differently for dropout."""
     (batch,) = batches_of(scenes, len(scenes), one.loader.device)
     (xy,) = one.infer([batch])
     if compiled:
@@ -64,7 +64,7 @@ def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> R
 
 
 def _has_recurrent_layer(one: Contestant) -> bool:
-    """cuDNN gives no gradient of one in evaluation mode."""
+    """Whether the network has a recurrent layer, whose gradient cuDNN refuses in evaluation mode."""
     return any(isinstance(module, torch.nn.RNNBase) for module in one.net.modules())
 
 
@@ -78,7 +78,7 @@ def gaps_between(found: Result, expected: Result) -> Gaps:
 
 
 def speed_of(one: Contestant, scenes: list[Scene], compiled: bool) -> list[str]:
-    """Scenes a second, and a training step's memory. Only training is compiled."""
+    """Return the scenes a second of training and inference, and a step's memory. Only training is compiled."""
     device = one.loader.device
     batches = batches_of(scenes, len(scenes), device)
     train, infer = partial(one.train, batches), partial(one.infer, batches)
@@ -107,7 +107,7 @@ def load_scenes(features_dir: Path | None, count: int) -> list[Scene]:
     return [store[index % len(store)] for index in range(count)]
 
 
-def flags() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--device", default="cuda", help="default: %(default)s")
@@ -120,7 +120,7 @@ def flags() -> argparse.ArgumentParser:
 
 @without_tf32()
 def main(argv: list[str] | None = None) -> None:
-    args = flags().parse_args(argv)
+    args = build_parser().parse_args(argv)
     if args.batch_size < 1:
         raise UserError(f"--batch_size is {args.batch_size}. It must be at least 1.")
     device = choose_device(args.device)

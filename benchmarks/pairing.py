@@ -25,7 +25,7 @@ _SMOOTHING_M = 0.05  # without it, a centre would never leave the draw that it s
 
 
 def draw_ends(mixture: Mixture, draws: int) -> Tensor:
-    """[draws, targets, 2], in each target's frame."""
+    """Draw end points from the mixture, [draws, targets, 2], in each target's frame."""
     target = torch.arange(len(mixture.mean))
     component = torch.multinomial(mixture.log_weight.exp(), draws, replacement=True).T
     mean, scale, direction = (
@@ -37,7 +37,7 @@ def draw_ends(mixture: Mixture, draws: int) -> Tensor:
 
 
 def cluster(ends: Tensor, worlds: int) -> Tensor:
-    """K-medians by the mean distance over the agents: [draws, targets, 2] -> [worlds, targets, 2]."""
+    """Cluster by K-medians of the mean distance over the agents: [draws, targets, 2] -> [worlds, targets, 2]."""
     centres = ends[:worlds]
     for _ in range(_ITERATIONS):
         distance_m = length(ends[:, None] - centres)  # [draws, worlds, targets]

@@ -56,7 +56,7 @@ class PlainSimpl(Simpl):
         return x.amax(1)
 
     def _layer(self, layer: Any, x: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
-        """`edge` is [receivers, senders, width]."""
+        """Apply one fusion layer to the tokens, [tokens, width], and edges, [receivers, senders, width]."""
         count = len(x)
         memory = layer.proj_memory(torch.cat([edge, x[:, None].expand(-1, count, -1), x.expand(count, -1, -1)], -1))
         if layer.update_edge:

@@ -1,20 +1,27 @@
-"""Two things timed turn and turn about, so that a change in the machine's speed touches both."""
+"""The benchmarks' scenes, and a timer that runs its contestants in turns, so that a busy machine slows all alike."""
 
+import itertools
 import platform
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from data.readers.argoverse import RawSplit, find_splits
+from data.scene import Lanes, Scene
+from data.store import Store
+from data.store.writer import write_store
+from data.synthetic import Synthetic, write_raw
+
 _LEAST_S = 0.2
 
 
 def seconds(work: Callable[[], object]) -> float:
-    """The mean of as many calls as fill a fifth of a second."""
+    """Return the seconds that a call takes, as the mean of as many calls as fill a fifth of a second."""
     started, calls = time.perf_counter(), 0
     while not calls or time.perf_counter() - started < _LEAST_S:
         work()
@@ -25,7 +32,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def name_hardware(device: torch.device) -> str:
-    """Ratios depend on it."""
+    """Name the processor or the GPU, on which the ratios depend."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     facts = Path("/proc/cpuinfo")  # which only Linux has
@@ -34,7 +41,7 @@ def name_hardware(device: torch.device) -> str:
 
 
 def spread(values: np.ndarray, digits: int = 2) -> str:
-    """The median [lowest, highest] of the repeats."""
+    """Format repeated measurements as "median [lowest, highest]"."""
     return f"{np.median(values):.{digits}f} [{values.min():.{digits}f}, {values.max():.{digits}f}]"
 
 
@@ -63,3 +70,45 @@ class Timer:
             ratio = own / theirs if cost else theirs / own
             figure = f"{spread(ratio)} x {'the time' if cost else 'faster'}"
             show(f"{name} {label}", figure, f"{np.median(own):.2f} against {np.median(theirs):.2f} ms a scene")
+
+
+# --- The scenes ---
+
+
+_MOST_SCENES = 1024
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """A split's raw files, and the store that was made from them."""
+
+    raw: RawSplit
+    store: Store
+
+
+def load_corpora(roots: list[Path], map_dir: Path | None, scratch: Path) -> dict[str, Corpus]:
+    """Preprocess the val split of each download, or synthetic files if there are none."""
+    if not roots:
+        for data_ver in ("av1", "av2"):
+            write_raw(scratch / data_ver, [Synthetic(64, "val", data_ver)])
+        roots = [scratch]
+    corpora: dict[str, Corpus] = {}
+    inner = [[folder / name for name in ("av1", "av2") if (folder / name).is_dir()] or [folder] for folder in roots]
+    for root in itertools.chain(*inner):
+        raw = find_splits(root, "val", map_dir)["val"]
+        raw, folder = replace(raw, items=raw.items[:_MOST_SCENES]), scratch / f"features{len(corpora)}" / "val"
+        write_store(raw, folder, skip_bad=True)
+        corpora[raw.data_ver] = Corpus(raw, Store(folder))
+    return corpora
+
+
+def crowded(tokens: int) -> Scene:
+    """Make up a scene of `tokens` agents and lane pieces, one to four, scattered at a constant density."""
+    scene, random = Synthetic(1).read("1").without_map(), np.random.default_rng(0)
+    agents, pieces = tokens // 5, tokens - tokens // 5
+    places = (random.uniform(-4, 4, (tokens, 1, 2)) * np.sqrt(tokens)).astype(np.float32)
+    tracks = scene.tracks.take(np.arange(agents).clip(max=1))
+    chosen = np.arange(pieces) % len(scene.lanes.xy)
+    xy = scene.lanes.xy[chosen] - scene.lanes.xy[chosen, :1] + places[agents:]
+    lanes = Lanes(xy, scene.lanes.flags[chosen], scene.lanes.links[:0], pieces)
+    return replace(scene, tracks=replace(tracks, xy=tracks.xy - tracks.xy[:, 19:20] + places[:agents]), lanes=lanes)

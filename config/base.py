@@ -48,21 +48,21 @@ class Base:
 
 
 class Av2(Base):
-    """Listed first among a config's bases, this moves it to Argoverse 2."""
+    """Moves a config to Argoverse 2, if it is listed first among its bases. The two below work in the same way."""
 
     data_ver = AV2.name
     shared = shared_keys(AV2)
 
 
 class EthUcy(Base):
-    """Likewise, to ETH/UCY."""
+    """Moves a config to ETH/UCY."""
 
     data_ver = ETH_UCY.name
     shared = shared_keys(ETH_UCY)
 
 
 class Waymo(Base):
-    """Likewise, to Waymo Open Motion."""
+    """Moves a config to Waymo Open Motion."""
 
     data_ver = WAYMO.name
     shared = shared_keys(WAYMO)

@@ -76,14 +76,12 @@ def any_features(request):
 
 @pytest.fixture(scope="session")
 def trained(features, tmp_path_factory):
-    """A briefly trained, tiny Lanecast checkpoint, by data set."""
+    """A briefly trained, tiny Routecast checkpoint, by data set."""
     folder = tmp_path_factory.mktemp("trained")
     for data_ver in ("av1", "av2"):
-        flags = (
-            f"--adv_cfg_path config.lanecast_{data_ver}_cfg --train_epochs 12 --val_interval 12 --train_batch_size 4"
-        )
+        flags = f"--adv_cfg_path config.routecast_{data_ver}_cfg --train_epochs 6 --val_interval 6 --train_batch_size 4"
         places = ["--features_dir", str(features / data_ver), "--output_dir", str(folder / data_ver)]
-        train.main([*flags.split(), *places, "--device", "cpu", "--no_pbar", "--set", *TINY["lanecast"]])
+        train.main([*flags.split(), *places, "--device", "cpu", "--no_pbar", "--set", *TINY["routecast"]])
     return {data_ver: folder / data_ver / "last.tar" for data_ver in ("av1", "av2")}
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -118,7 +119,7 @@ def start(script, *flags, processes=1, launcher=(), env=None, gpus=False):
         address = ("--master_addr", "127.0.0.1", "--master_port", free_port())
         launcher = ("-m", "torch.distributed.run", "--nproc_per_node", processes, *address, *launcher)
     command = [sys.executable, *map(str, [*launcher, ROOT / script, *flags])]
-    quick = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}  # so many processes compile our source once
+    quick = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}  # the processes then compile our source once
     environment = os.environ | quick | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
     return subprocess.Popen(command, env=environment, **options)
@@ -149,3 +150,11 @@ def official_av2(module):
 def write_submission(path, data_ver, scene_ids):
     spec = SPECS[data_ver]
     return submission_type(spec)(spec, scene_ids).written_to(path)
+
+
+def public_names():
+    """Each module and name in the manual's table of public names."""
+    section = (ROOT / "docs" / "library.md").read_text().partition("## Public names")[2].partition("\n## ")[0]
+    rows = [re.findall(r"`([\w.]+)`", line) for line in section.splitlines() if line.startswith("| `")]
+    assert len(rows) > 20
+    return [(module, name) for module, *names in rows for name in names]

@@ -13,7 +13,7 @@ import pytest
 from data.store import Store
 from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import write_waymo
-from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, read_json, write_pedestrians
+from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, public_names, read_json, write_pedestrians
 
 MANUAL = ["data", "own_data", "configs", "batch", "training", "evaluation", "routecast", "library", "from_simpl"]
 MANUAL += ["waymo", "recordings"]
@@ -76,6 +76,7 @@ def test_an_idea_becomes_a_table_over_three_seeds_and_a_figure(features, tmp_pat
     assert figure.stem.removeprefix("figure-01-") in Store("features/av1/val").positions
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not EXPORTS_ANY_MODEL, reason="this PyTorch cannot export the manual's model")
 def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
@@ -106,3 +107,7 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
         assert not anchor or re.search(
             rf"^#+ {anchor.replace('-', '.')}$", path.read_text().replace("/", ""), re.MULTILINE | re.IGNORECASE
         )
+
+
+def test_every_public_name_imports_from_a_clone():
+    assert not [(module, name) for module, name in public_names() if not hasattr(importlib.import_module(module), name)]

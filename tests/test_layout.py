@@ -51,7 +51,7 @@ def test_every_folder_has_a_layer():
     assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == LAYER_OF.keys() - {"scripts"}
 
 
-def test_no_file_imports_by_a_name_that_has_moved():
+def test_every_imported_module_is_a_file():
     assert not [(module, name) for module, names in IMPORTS.items() for name in names if name not in FILES]
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT, USER, read_json
+from tests.support import ROOT, USER, public_names, read_json
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,7 @@ def installed(tmp_path_factory):
     subprocess.run([*pip, "wheel", *offline, "--wheel-dir", site, ROOT], check=True)
     subprocess.run([*pip, "install", *offline, "--target", site, *site.glob("*.whl")], check=True)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "lanecast"}
-    for name in ("utils", "data", "config", "training", "evaluation"):
+    for name in ("utils", "data", "config", "loader", "evaluation"):
         (home / name).mkdir()
         (home / name / "__init__.py").write_text("raise SystemExit('the wrong package was imported')")
 
@@ -35,6 +35,7 @@ def test_help_has_an_example_and_loads_nothing_slow(installed, script):
     assert "example:" in output and "numpy" not in output
 
 
+@pytest.mark.slow
 def test_the_demo_halves_constant_velocitys_error_and_its_checkpoint_predicts(installed):
     run, home = installed
     assert "constant velocity" in run("lanecast", "demo", "--output_dir", "demo", "--scenes", "600")
@@ -46,15 +47,10 @@ print(Predictor.from_checkpoint("demo/run/best.tar").predict(Store("demo/feature
     assert "(1, 6, 30, 2)" in run(sys.executable, "-c", code)
 
 
-def test_old_module_names_and_class_strings_work_when_installed(installed):
-    code = """import lanecast.utils.batch, lanecast.data.batch
-from lanecast import Forecast, Spec
-from lanecast.config.base import LanecastAv1
-from lanecast.loader.resolve import resolve_class
-assert lanecast.utils.batch is lanecast.data.batch and Forecast is resolve_class("utils.forecast:Forecast")
-print(resolve_class("lanecast.models.attack:Attack").__module__, LanecastAv1.__module__, Spec.__module__)"""
-    homes = installed[0](sys.executable, "-c", code).split()
-    assert homes == ["lanecast.evaluation.attack", "lanecast.config.lanecast", "lanecast.data.spec"]
+def test_every_public_name_imports_from_the_wheel(installed):
+    code = "".join(f"from lanecast.{module} import {name}\n" for module, name in public_names())
+    code += "from lanecast import Forecast, Loader, Predictor, Scene, Spec\nprint(Spec.__module__)"
+    assert installed[0](sys.executable, "-c", code).split() == ["lanecast.data.spec"]
 
 
 def test_inside_a_clone_the_installed_package_uses_its_own_classes(installed, features):

@@ -6,7 +6,7 @@ The learning rate is a function of the run's progress, so a resumed run cannot f
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -74,6 +74,12 @@ class OptSettings(Settings):
     gamma: NotNegative | None = 0.1
     milestones: tuple[NotNegative, ...] | None = ()
     values: tuple[NotNegative, ...] | None = ()
+
+    @classmethod
+    def read(cls, cfg: Mapping[str, Any], section: str = "") -> "OptSettings":
+        """Check the section. A class's arguments may be any objects, such as functions, and are kept as they are."""
+        arguments = {key: cfg[key] for key in ("opt_args", "scheduler_args") if key in cfg}
+        return replace(super().read(cfg, section), **arguments)
 
     def __post_init__(self) -> None:
         self._check_names()

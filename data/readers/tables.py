@@ -50,8 +50,9 @@ class Table:
         found = _find_columns(list(self.frame.columns), meanings)
         for meaning in required:
             if meaning not in found:
-                names = some(meanings[meaning].names.replace(">", "").split(), 5)
-                raise UserError(f"no column for {meaning}, such as {names}. Its columns are {some(self.frame, 20)}")
+                names = meanings[meaning].names.replace(">", "").split()
+                wanted = f"for {meaning}, such as {some(names, 5)}" if len(names) > 1 else names[0]
+                raise UserError(f"no column {wanted}. Its columns are {some(self.frame, 20)}")
         return {
             meaning: TableColumn(str(self.frame.columns[place]), self.frame.iloc[:, place], alias, unit)
             for meaning, (place, alias, unit) in found.items()
@@ -100,7 +101,7 @@ def parse_table(raw: bytes, meanings: Mapping[str, Meaning]) -> Table:
 def read_cells(text: str) -> tuple[pd.DataFrame, str]:
     """Split a table into cells of text, by line number and without its empty rows, and name its delimiter."""
     if not text.strip():
-        raise UserError("it has no rows")
+        raise UserError("it is empty")
     text = io.StringIO(text, newline=None).read()
     rows: dict[int, list[str]] = {}
     try:

@@ -133,7 +133,7 @@ def test_a_mended_file_is_read_again_and_the_others_are_not(tmp_path, monkeypatc
     assert run(tmp_path) == 2
     written = (tmp_path / "val" / "shard-00000.arrow").stat().st_mtime_ns
     read = []
-    monkeypatch.setattr("data.readers.waymo.download.read_scenario", lambda *a: read.append(a) or read_scenario(*a))
+    monkeypatch.setattr("data.readers.waymo.read_scenario", lambda *a: read.append(a) or read_scenario(*a))
     write_shard(tmp_path, [record(scenario("b"))], "validation.tfrecord-00001")
     assert run(tmp_path) == 0 and len(read) == 1
     assert (tmp_path / "val" / "shard-00000.arrow").stat().st_mtime_ns == written

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ import torch
 import compare
 import preprocess
 import train
+from data.spec import AV1
 from data.store import Store
+from data.store.writer import write_store
 from data.synthetic import Synthetic
 from evaluation.predictions import PredictionFile
 from models.lanecast.portable import onnx_inputs
@@ -185,3 +188,26 @@ def test_a_waymo_submission_scores_as_it_did(tmp_path):
     now = evaluate(tmp_path, "--predictions", V2 / "waymo" / "submission.binproto", "--features_dir", V2 / "waymo")
     then = read_json(V2 / "waymo" / "result" / "metrics.json")
     assert_holds(now, {name: value for name, value in then.items() if "/" in name})
+
+
+def test_a_store_that_names_a_class_by_its_former_module_is_not_written_again(tmp_path):
+    spec = replace(AV1, name="mine")
+
+    class Mine:
+        data_ver, items = spec, ["1"]
+
+        def read(self, item):
+            return replace(Synthetic(1).read(item), spec=spec)
+
+        def fingerprint(self, items):
+            return "unchanged"
+
+    write_store(Mine(), tmp_path)
+    for path in (tmp_path / "manifest.json", tmp_path / ".journal.json"):
+        former = path.read_text().replace("metrics.displacement:OffRoad", "metrics.road:OffRoad")
+        assert former != path.read_text()
+        path.write_text(former)
+    written = (tmp_path / "shard-00000.arrow").stat().st_mtime_ns
+    assert Store(tmp_path).spec == spec
+    write_store(Mine(), tmp_path)
+    assert (tmp_path / "shard-00000.arrow").stat().st_mtime_ns == written

@@ -1,3 +1,4 @@
+import importlib
 from argparse import Namespace
 from copy import deepcopy
 from dataclasses import replace
@@ -7,6 +8,7 @@ import pytest
 from loader import Loader
 from loader.config import SECTIONS, Config, check_config
 from tests.support import ROOT
+from utils.classes import MOVED_CLASSES, current_name
 from utils.errors import UserError
 
 
@@ -50,18 +52,18 @@ def test_a_wrong_value_is_refused_by_name(model, setting, message):
 
 def test_a_key_that_nothing_reads_is_named_unless_a_users_class_may_read_it(tmp_path, capsys):
     (tmp_path / "typos.py").write_text("""
-from config.base import LanecastAv1
+from config.routecast import RoutecastAv1
 from data.dataset import SceneDataset
-from models.lanecast.network import Lanecast
+from models.routecast.network import Routecast
 
-class Net(Lanecast): ...
+class Net(Routecast): ...
 class Plain(SceneDataset):
     def __init__(self, dir, zoom, **usual): ...
 
-class AdvCfg(LanecastAv1):
-    dataset = LanecastAv1.dataset | {"mirror_prb": 0.5}
-    net = LanecastAv1.net | {"network": "typos:Net", "mine": 1}
-    opt = LanecastAv1.opt | {"betas": (0.9, 0.95)}
+class AdvCfg(RoutecastAv1):
+    dataset = RoutecastAv1.dataset | {"mirror_prb": 0.5}
+    net = RoutecastAv1.net | {"network": "typos:Net", "mine": 1}
+    opt = RoutecastAv1.opt | {"betas": (0.9, 0.95)}
     recipe = {"train_epochs": 3}
 """)
     check(tmp_path / "typos.py")
@@ -70,14 +72,27 @@ class AdvCfg(LanecastAv1):
     assert "opt.betas" in warnings[1] and "Did you mean train_epoches?" in warnings[2]
     check(tmp_path / "typos.py", "dataset.dataset=typos:Plain")
     output = capsys.readouterr().out
-    assert "dataset.bend does not reach typos:Plain" in output and "dataset.zoom" not in output
+    assert "dataset.mirror_prob does not reach typos:Plain" in output and "dataset.zoom" not in output
 
 
 def test_a_default_and_an_older_class_name_are_no_difference():
     now = Config.load("config.simpl_av1_cfg")
     then = deepcopy(now.sections)
     del then["net"]["recompute"], then["net"]["g_step_s"], then["dataset"]["whole_map"]
-    then["eval"]["evaluator"] = "lanecast.evaluation.evaluator:TrajPredictionEvaluator"
+    then["net"]["network"] = "lanecast.models.simpl.network:Simpl"
     assert not now.differences(Config(then))
     changed = Config(then).overridden(["net.recompute=true"])
     assert changed.differences(Config(then)) == ["net.recompute was False and is True"]
+
+
+@pytest.mark.parametrize("stored", MOVED_CLASSES)
+def test_every_stored_class_name_leads_to_its_class(stored):
+    module, name = current_name(stored).split(":")
+    assert getattr(importlib.import_module(module), name).__module__ == module
+
+
+def test_a_users_file_keeps_its_name_though_a_class_of_ours_once_had_it(tmp_path):
+    (tmp_path / "models" / "simpl").mkdir(parents=True)
+    (tmp_path / "models" / "simpl" / "network.py").write_text("class Simpl: ...")
+    assert current_name("models.simpl.network:Simpl", str(tmp_path)) == "models.simpl.network:Simpl"
+    assert current_name("models.simpl.network:Simpl") == "models.simpl:Simpl"

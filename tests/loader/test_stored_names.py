@@ -115,7 +115,7 @@ def test_a_pickle_in_a_checkpoint_is_not_run(trained, marker):
 def test_a_users_file_is_named_as_it_runs_and_shipped_only_never_runs_it(trained, features, tmp_path, capsys):
     marker = tmp_path / "marker"
     (tmp_path / "theirs.py").write_text(
-        f"from models.lanecast.network import Lanecast\nopen({str(marker)!r}, 'w').close()\nclass Net(Lanecast): ..."
+        f"from models.routecast.network import Routecast\nopen({str(marker)!r}, 'w').close()\nclass Net(Routecast): ..."
     )
 
     def change(checkpoint):
@@ -131,6 +131,6 @@ def test_a_users_file_is_named_as_it_runs_and_shipped_only_never_runs_it(trained
         with pytest.raises(UserError, match="names theirs:Net, and only the classes shipped"):
             use()
     assert not marker.exists()
-    assert type(Predictor.from_checkpoint(trained["av1"], "cpu", shipped_only=True).net).__name__ == "Lanecast"
+    assert type(Predictor.from_checkpoint(trained["av1"], "cpu", shipped_only=True).net).__name__ == "Routecast"
     assert type(Predictor.from_checkpoint(path, "cpu").net).__name__ == "Net"
     assert marker.exists() and f"running {tmp_path / 'theirs.py'}" in capsys.readouterr().err

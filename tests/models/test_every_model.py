@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from benchmarks.operators import count_operators
+from benchmarks.models import count_operators
 from data.collate import batch_of
 from data.scene import Scene
 from data.store import Store
@@ -142,6 +142,7 @@ def test_cuda_agrees_with_the_cpu(model, data_ver):
     torch.testing.assert_close(to_device(on_gpu, "cpu"), on_cpu, rtol=0, atol=5e-3)
 
 
+@pytest.mark.slow
 def test_at_the_limits_of_a_scene_each_model_finishes_or_names_it_within_4_gib():
     models = ["constant_velocity_av2", "lanecast_av2", "routecast_av2"]
     refusing = ["simpl_av2", "qcnet_av2", "emp_m_av2", "hivt_64_av1"]

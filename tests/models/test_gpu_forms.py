@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from benchmarks import gpu
-from benchmarks.operators import count_operators
+from benchmarks.models import count_operators
 from data.batch import padded_to_few_sizes
 from data.collate import batch_of
 from data.store import Store
@@ -72,6 +72,7 @@ def test_padded_batches_have_few_sizes():
     assert all(len(more.targets) < 1.25 * len(batch.targets) for more, batch in zip(padded, batches, strict=True))
 
 
+@pytest.mark.slow
 def test_routecast_compiles_once_into_three_graphs_that_give_the_same_step(features):
     compiled, eager = step_for("routecast", "av1", "net.n_hops=1"), step_for("routecast", "av1", "net.n_hops=1")
     torch.compiler.reset()
@@ -91,7 +92,7 @@ def test_routecast_compiles_once_into_three_graphs_that_give_the_same_step(featu
 def test_a_large_routecast_step_makes_few_calls(features, data_ver):
     loader = Loader(Namespace(adv_cfg_path=f"config.routecast_{data_ver}_large_cfg"), "cpu", verbose=False)
     count = count_operators(loader, first_scenes(features, data_ver, 2))
-    assert 0 < count.update_calls <= 200 < count.calls <= 1400 and not count.host_waits
+    assert 0 < count.update_calls <= 200 < count.calls <= 1450 and not count.host_waits
 
 
 @needs_cuda

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.scenes import crowded
+from benchmarks.timing import crowded
 from data.collate import batch_of
 from data.dataset import mirror
 from data.spec import HORIZONS

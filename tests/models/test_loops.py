@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.operators import OperatorCount
+from benchmarks.models import OperatorCount
 from data.collate import batch_of
 from data.readers.waymo import read_scenario
 from data.spec import WAYMO

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import train
 from benchmarks import calibration, pairing
-from benchmarks.scenes import crowded
+from benchmarks.timing import crowded
 from data.collate import batch_of
 from data.dataset import mirror
 from data.scene import Scene, select_agents

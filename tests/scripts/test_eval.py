@@ -240,7 +240,7 @@ def test_odd_ids_stay_text(tmp_path):
 
 
 def test_two_files_stand_side_by_side_and_a_gif_moves(features, scored, tmp_path, monkeypatch):
-    monkeypatch.setattr(visualize, "GIF_FRAMES", 3)
+    monkeypatch.setattr("evaluation.plot.GIF_FRAMES", 3)
     flags, file = ["--features_dir", str(features / "av2"), "--scene", "2"], str(scored / "predictions.parquet")
     visualize.main([*flags, "--predictions", file, file, "--output", str(tmp_path / "two.png")])
     visualize.main([*flags, "--output", str(tmp_path / "one.gif")])

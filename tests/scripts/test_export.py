@@ -32,19 +32,20 @@ class Exported:
 
 
 @pytest.fixture(scope="module", params=["lanecast_av1", "lanecast_av2", "routecast_av2_joint"])
-def exported(request, trained, features, tmp_path_factory):
+def exported(request, features, tmp_path_factory):
     folder = tmp_path_factory.mktemp("onnx")
     model, data_ver = request.param.split("_")[:2]
     if request.param != "lanecast_av2" and not EXPORTS_ANY_MODEL:
         pytest.skip("this PyTorch cannot export this model")
-    if model == "lanecast":
-        return Exported(trained[data_ver], data_ver, lanecast, folder / "model.onnx")
     flags = f"--adv_cfg_path config.{request.param}_cfg --train_epochs 2 --train_batch_size 7 --device cpu --no_pbar"
     places = ["--features_dir", str(features / data_ver), "--output_dir", str(folder)]
-    train.main([*flags.split(), *places, "--set", *TINY["routecast_joint"]])
-    return Exported(folder / "last.tar", data_ver, routecast, folder / "model.onnx")
+    train.main([*flags.split(), *places, "--set", *TINY["lanecast" if model == "lanecast" else "routecast_joint"]])
+    return Exported(
+        folder / "last.tar", data_ver, lanecast if model == "lanecast" else routecast, folder / "model.onnx"
+    )
 
 
+@pytest.mark.slow
 def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(exported, any_features):
     store = Store(any_features / exported.data_ver / "val")
     scenes = [store[i] for i in range(len(store))]
@@ -62,6 +63,7 @@ def test_onnx_runtime_agrees_within_a_millimetre_at_any_size(exported, any_featu
             np.testing.assert_allclose(error_m[0][rows], expected.error_m, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_padding_to_fixed_sizes_changes_no_forecast(exported, features):
     scene = Store(features / exported.data_ver / "val")[0]
     agents, pieces = len(scene.tracks.ids), len(scene.lanes.xy)

@@ -44,8 +44,8 @@ def unchanged(before, after):
 
 
 def test_argoverse_1_to_2_is_one_command_that_lists_the_rest_and_may_always_carry_resume(trained, features, tmp_path):
-    flags = ["--adv_cfg_path", "config.lanecast_av2_cfg", "--features_dir", features / "av2", "--train_epochs", 1]
-    flags += ["--train_batch_size", 7, "--model_path", trained["av1"], "--set", *TINY["lanecast"]]
+    flags = ["--adv_cfg_path", "config.routecast_av2_cfg", "--features_dir", features / "av2", "--train_epochs", 1]
+    flags += ["--train_batch_size", 7, "--model_path", trained["av1"], "--set", *TINY["routecast"]]
     with pytest.raises(UserError, match=r"shapes differ in.*--partial_weights"):
         run(tmp_path / "refused", *flags)
 
@@ -65,9 +65,9 @@ def test_argoverse_1_to_2_is_one_command_that_lists_the_rest_and_may_always_carr
     assert "resuming" in (tmp_path / "cut" / "train.log").read_text()
 
 
-def test_a_changed_head_needs_no_config_and_another_model_is_refused(trained, capsys):
+def test_a_changed_width_needs_no_config_and_another_model_is_refused(trained, capsys):
     flags = ["--model_path", str(trained["av1"]), "--partial_weights", "--dry_run"]
-    train.main([*flags, "--set", "net.g_num_modes=3"])
+    train.main([*flags, "--set", "net.d_neighbour=16"])
     assert "since the checkpoint has another shape" in capsys.readouterr().out
     with pytest.raises(UserError, match="would load nothing"):
         train.main([*flags, "--adv_cfg_path", "config.simpl_av1_cfg"])

@@ -20,6 +20,7 @@ from data.synthetic import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.predictions import PredictionFile
 from loader import Loader, Predictor
+from loader.score import ScoringPipeline
 from tests.support import TINY, USER, evaluate, finish, history, read_json, start
 from utils.errors import UserError
 
@@ -61,6 +62,26 @@ def test_the_highest_of_a_rising_metric_is_best(own_run):
     values = [row["closeness"] for row in history(own_run)]
     assert np.argmax(values) != np.argmin(values)
     assert torch.load(own_run / "best.tar")["epoch"] == 1 + np.argmax(values)
+
+
+def test_each_scene_is_decoded_and_predicted_once_though_the_evaluator_is_the_users(
+    trained, features, tmp_path, monkeypatch
+):
+    (tmp_path / "counting.py").write_text("""
+from utils.evaluator import TrajPredictionEvaluator
+
+class Counting(TrajPredictionEvaluator):
+    def evaluate(self, post_out, data):
+        return {"batch_size": len(data)}
+""")
+    monkeypatch.chdir(tmp_path)
+    decoded, predicted = [], []
+    decode, forward = Store.__getitem__, ScoringPipeline.forward
+    monkeypatch.setattr(Store, "__getitem__", lambda self, index: decoded.append(index) or decode(self, index))
+    monkeypatch.setattr(ScoringPipeline, "forward", lambda *args: predicted.append(args[2]) or forward(*args))
+    flags = ["--model_path", trained["av2"], "--features_dir", features / "av2", "--workers", 0]
+    assert evaluate(tmp_path, *flags, "--set", "eval.evaluator=counting:Counting")["batch_size"] == 7
+    assert decoded == [0, *range(7)] and predicted == [7]  # the first scene is also looked at beforehand
 
 
 def test_a_key_that_a_subclassed_evaluator_adds_can_choose_the_best(features, tmp_path):

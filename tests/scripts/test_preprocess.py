@@ -18,6 +18,7 @@ def run(*flags):
     return preprocess.main([*map(str, flags), "--no_pbar"])
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_to_the_same_store(tmp_path):
     flags = ["--synthetic", 1400, "--mode", "val", "--save_dir"]
     job = start("preprocess.py", *flags, tmp_path / "cut", "--workers", 2, "--no_pbar")
@@ -77,6 +78,7 @@ def test_it_replaces_nothing_that_it_did_not_write(raw, tmp_path):
     assert content(tmp_path / "val") == {"manifest.json": b"mine"}
 
 
+@pytest.mark.slow
 def test_constant_velocity_on_the_real_val_subset(shared, tmp_path):
     with tarfile.open(shared / "data" / "av1_subset.tar.xz") as archive:
         archive.extractall(tmp_path / "raw", (member for member in archive if "val/" in member.name), filter="data")

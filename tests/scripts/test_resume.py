@@ -14,11 +14,11 @@ MISHAP = "tests/user/mishap.py"
 
 
 def flags_for(features, folder, *more):
-    recipe = "--adv_cfg_path config.lanecast_av1_cfg --train_epochs 3 --train_batch_size 2 --val_interval 2 --data_aug"
+    recipe = "--adv_cfg_path config.routecast_av1_cfg --train_epochs 3 --train_batch_size 2 --val_interval 2 --data_aug"
     recipe += " --val_batch_size 2"
     running = "--workers 1 --save_every 3 --no_pbar --device cpu --set net.dropout=0.1 opt.ema_decay=0.9"
     places = ["--features_dir", features / "av1", "--output_dir", folder]
-    return [str(flag) for flag in [*recipe.split(), *places, *running.split(), *TINY["lanecast"], *more]]
+    return [str(flag) for flag in [*recipe.split(), *places, *running.split(), *TINY["routecast"], *more]]
 
 
 def assert_same_run(folder, other):
@@ -37,7 +37,7 @@ def undisturbed(features, tmp_path_factory):
     return folders
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_stopped_and_then_killed_ends_bit_identical(features, undisturbed, tmp_path, processes):
     flags = flags_for(features, tmp_path, "--resume")
     for mishap, step, saved in (("SIGTERM", 3, 4), ("SIGKILL", 10, 9)):
@@ -49,6 +49,7 @@ def test_a_run_stopped_and_then_killed_ends_bit_identical(features, undisturbed,
     assert_same_run(tmp_path, undisturbed[processes])
 
 
+@pytest.mark.slow
 def test_two_launchers_restart_after_a_failure_on_either_node_and_end_bit_identical(features, undisturbed, tmp_path):
     """With the flags of the manual's SLURM script."""
     meeting = f"--rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{free_port()} --rdzv_id job --local_addr 127.0.0.1"
@@ -63,6 +64,7 @@ def test_two_launchers_restart_after_a_failure_on_either_node_and_end_bit_identi
     assert_same_run(tmp_path / "run", undisturbed[2])
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_is_restarted_and_the_run_ends_bit_identical(features, undisturbed, tmp_path):
     env = {"MISHAP": "SIGKILL", "MISHAP_STEP": "11"}
     job = start(MISHAP, *flags_for(features, tmp_path), processes=2, launcher=("--max-restarts", 1), env=env)
@@ -70,6 +72,7 @@ def test_a_rank_that_dies_is_restarted_and_the_run_ends_bit_identical(features, 
     assert_same_run(tmp_path, undisturbed[2])
 
 
+@pytest.mark.slow
 def test_three_processes_resume_exactly_and_then_one_says_that_it_cannot(features, tmp_path, capsys):
     small = ("--workers", 0, "--train_epochs", 1)
     finish(start("train.py", *flags_for(features, tmp_path / "whole", *small), processes=3))

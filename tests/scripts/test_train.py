@@ -38,7 +38,7 @@ def test_the_run_folder(trained):
     assert {"last.tar", "best.tar", "train.log"} <= {path.name for path in folder.iterdir()}
     assert {"config", "command", "versions", "commit", "data"} <= read_json(folder / "config.json").keys()
     (row,) = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    assert row["epoch"] == 12 and row["minfde_k"] > 0
+    assert row["epoch"] == 6 and row["minfde_k"] > 0
     tags = EventAccumulator(str(folder)).Reload().Tags()
     wanted = ("loss", "lr", "grad_norm", "scenes_per_s", "data_wait_share", "peak_memory_mb")
     assert {*(f"train/{name}" for name in wanted), "val/brier_fde_k"} <= set(tags["scalars"]) and tags["images"]
@@ -50,6 +50,7 @@ def test_validation_and_eval_agree(trained, features, tmp_path):
     assert metrics["brier_fde_k"] == pytest.approx(logged["brier_fde_k"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_two_nodes_match_one_process_with_batch_norm_and_only_rank_0_writes(tmp_path):
     flags, port = [*OWN, "--train_epochs", 2, "--set", "net.dropout=0"], free_port()
     nodes = [
@@ -113,7 +114,7 @@ def test_a_simpl_checkpoint_resumes_at_its_epoch_and_rate(features, tmp_path):
 
 
 def test_a_dry_run_counts_a_network_too_large_to_build(trained, capsys):
-    huge = ["--adv_cfg_path", "config.lanecast_av1_cfg", "--dry_run", "--set", "net.d_embed=400000"]
+    huge = ["--adv_cfg_path", "config.routecast_av1_cfg", "--dry_run", "--set", "net.d_embed=400000"]
     train.main(huge)
     assert int(capsys.readouterr().out.split()[-1].replace(",", "")) > 1e11
     with pytest.raises(UserError, match="shapes differ"):
@@ -126,8 +127,8 @@ def test_a_dry_run_counts_a_network_too_large_to_build(trained, capsys):
         (["--set", "net.d_embd=8"], "Did you mean net.d_embed"),
         (["--set", "opt.init_lr=fast"], "give a number"),
         (["--rank_metric", "minfde"], "Did you mean minfde_"),
-        (["--adv_cfg_path", "config.lanecast_av2_cfg"], "holds av1 features"),
-        (["--adv_cfg_path", "config.lanecast_av1"], "Did you mean config.lanecast_av1_cfg"),
+        (["--adv_cfg_path", "config.routecast_av2_cfg"], "holds av1 features"),
+        (["--adv_cfg_path", "config.routecast_av1"], "Did you mean config.routecast_av1_cfg"),
         (["--features_dir", "nowhere"], "no features in nowhere"),
         (["--model_path", "nothing.tar"], "nothing.tar is not a file"),
         (["--device", "cuda:99"], "GPU 99"),
@@ -135,7 +136,7 @@ def test_a_dry_run_counts_a_network_too_large_to_build(trained, capsys):
 )
 def test_a_mistake_is_named_and_leaves_no_folder(features, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        train.main([*map(str, shipped("lanecast", features)), "--output_dir", str(tmp_path / "run"), *flags])
+        train.main([*map(str, shipped("routecast", features)), "--output_dir", str(tmp_path / "run"), *flags])
     assert not (tmp_path / "run").exists()
 
 
@@ -152,6 +153,6 @@ def test_a_mistake_exits_with_2_and_no_traceback():
 )
 def test_a_large_recipe_gives_each_gpu_enough_scenes(device, processes, accumulate, resumed, expected):
     args = Namespace(adv_cfg_path="config.routecast_av2_large_cfg", train_batch_size=None, accumulate=accumulate)
-    world = Ranks(torch.device(device), size=processes)
-    trainer = Namespace(args=args, world=world, loader=Loader(args, "cpu"), run=Namespace(saved=resumed))
+    ranks = Ranks(torch.device(device), size=processes)
+    trainer = Namespace(args=args, ranks=ranks, loader=Loader(args, "cpu"), run=Namespace(saved=resumed))
     assert train.Trainer.batch_size(trainer) == expected

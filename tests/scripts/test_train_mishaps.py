@@ -4,15 +4,15 @@ import pytest
 import torch
 
 import train
-from models.lanecast import Lanecast
+from models.routecast.network import Routecast
 from tests.support import TINY, USER, evaluate, finish, history, needs_cuda, needs_two_gpus, read_json, start
 from train import Step
 
 
 def flags_for(features, folder, *more):
-    recipe = "--adv_cfg_path config.lanecast_av1_cfg --train_epochs 2 --val_interval 1 --workers 0 --no_pbar"
+    recipe = "--adv_cfg_path config.routecast_av1_cfg --train_epochs 2 --val_interval 1 --workers 0 --no_pbar"
     places = ["--features_dir", features / "av1", "--output_dir", folder]
-    return [str(flag) for flag in [*recipe.split(), *places, *more, "--set", *TINY["lanecast"]]]
+    return [str(flag) for flag in [*recipe.split(), *places, *more, "--set", *TINY["routecast"]]]
 
 
 def test_use_cuda_without_a_usable_gpu_is_a_warning(features, tmp_path, monkeypatch, capsys):
@@ -30,12 +30,12 @@ def test_after_a_crash_before_the_first_checkpoint_the_same_command_starts_again
 
 
 def test_a_forecast_that_is_not_finite_is_reported_and_training_goes_on(features, tmp_path, monkeypatch):
-    post_process = Lanecast.post_process
+    post_process = Routecast.post_process
 
     def spoilt(self, out):
         return {name: value * torch.nan if "traj" in name else value for name, value in post_process(self, out).items()}
 
-    monkeypatch.setattr(Lanecast, "post_process", spoilt)
+    monkeypatch.setattr(Routecast, "post_process", spoilt)
     assert train.main(flags_for(features, tmp_path)) == 0
     assert "warning: the forecast is not finite for scenes" in (tmp_path / "train.log").read_text()
     assert train.main(flags_for(features, tmp_path, "--resume", "--train_epochs", 3)) == 0

@@ -14,18 +14,18 @@ from train import Step
 take_step = Step.__call__
 
 
-def unlucky_step(self, share, batches, number):
+def unlucky_step(self, rank_batch, batches, number):
     first_try = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    if first_try and number == int(os.environ["MISHAP_STEP"]) and self.world.rank == self.world.size - 1:
+    if first_try and number == int(os.environ["MISHAP_STEP"]) and self.ranks.rank == self.ranks.size - 1:
         mishap = os.environ["MISHAP"]
         if mishap == "error":
             raise RuntimeError("this rank is cursed")
-        if mishap == "SIGTERM" and self.world.size > 1:  # as a scheduler does: to the launcher, which passes it on
+        if mishap == "SIGTERM" and self.ranks.size > 1:  # as a scheduler does: to the launcher, which passes it on
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(1)
         else:  # to the trainer and each of its data workers
             os.killpg(0, getattr(signal, mishap))
-    return take_step(self, share, batches, number)
+    return take_step(self, rank_batch, batches, number)
 
 
 if __name__ == "__main__":

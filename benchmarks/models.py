@@ -1,17 +1,19 @@
-"""Our models against plain all-pairs SIMPL, for all agents, from a batch to forecasts or to updated weights."""
+"""Benchmarks of the networks: their speed, memory and operator calls, against plain all-pairs SIMPL or against ours."""
 
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.operators import count_operators
-from benchmarks.scenes import Corpus, crowded
-from benchmarks.timing import Timer, seconds, show, spread
+from benchmarks.timing import Corpus, Timer, crowded, seconds, show, spread
 from data.batch import Batch
 from data.collate import batch_of
 from data.scene import Scene
@@ -19,6 +21,7 @@ from loader import Loader
 from loader.batches import Batches, Progress, RankBatch, Sampler
 from loader.predictor import run_network
 from train import Step
+from utils.devices import as_on_a_gpu
 from utils.distributed import Ranks
 from utils.tensors import to_device
 
@@ -32,6 +35,8 @@ _COUNTED = {
 
 
 class Contestant:
+    """A shipped model with seeded weights, ready to forecast or to take training steps."""
+
     def __init__(
         self, model: str, data_ver: str, device: torch.device, *settings: str, precision: str = "fp32"
     ) -> None:
@@ -62,13 +67,13 @@ def batches_of(scenes: list[Scene], size: int, device: torch.device, agents: str
 
 
 def some_scenes(corpus: Corpus, count: int = SCENES) -> list[Scene]:
-    """Evenly spread over the sizes in the corpus."""
+    """Pick scenes that are evenly spread over the sizes in the corpus."""
     by_size = np.argsort(corpus.store.column("tokens"), kind="stable")
     return [corpus.store[by_size[int((i + 0.5) * len(by_size) / count)]] for i in range(count)]
 
 
 def peak_mb(work: Callable[[], object], device: torch.device) -> float:
-    """The most that the tensors made by `work` hold at once."""
+    """Return the most memory that the tensors made by `work` hold at once."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -83,6 +88,7 @@ def peak_mb(work: Callable[[], object], device: torch.device) -> float:
 
 
 def speed(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    """Compare our models with plain SIMPL, from a batch to all agents' forecasts or to updated weights."""
     for name, corpus in corpora.items():
         scenes = some_scenes(corpus, min(SCENES, len(corpus.store)))
         single, batched = batches_of(scenes, 1, device), batches_of(scenes, TRAINING_BATCH, device)
@@ -100,7 +106,7 @@ def speed(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> Non
 
 
 def options(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
-    """bf16 and `--compile` against the same model without them, on the last corpus."""
+    """Compare bf16 and `--compile` with the same model without them, on the last corpus."""
     name, corpus = list(corpora.items())[-1]
     for model, size in (("simpl", TRAINING_BATCH), ("lanecast", 32)):
         batches = batches_of(some_scenes(corpus, size), size, device)
@@ -118,7 +124,7 @@ def options(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> N
 
 
 def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
-    """Operator calls on the path that a GPU takes, and the time that training waits for data."""
+    """Count operator calls on the path that a GPU takes, and time how long training waits for data."""
     for name, corpus in corpora.items():
         for label, settings in _COUNTED.items():
             model, _, size = label.partition(" ")
@@ -140,7 +146,8 @@ def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> No
         show(f"{name} lanecast wait for data", f"{spread(share)} % of the step")
 
 
-def sizes(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+def sizes(timer: Timer, device: torch.device) -> None:
+    """Show how the time of inference grows with the number of agents and lane pieces."""
     for model in ("routecast", "lanecast", "simpl"):
         contestant, first_s = Contestant(model, "av1", device), 0.0
         for tokens in (50, 100, 200, 500, 1000, 2000):
@@ -149,3 +156,130 @@ def sizes(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> Non
             first_s = first_s or min(times)
             detail = f"{1e3 * min(times):.1f} to {1e3 * max(times):.1f} ms"
             show(f"{model} inference at {tokens} tokens", f"{min(times) / first_s:.1f} x the time at 50", detail)
+
+
+# --- Every shipped model ---
+
+
+# Each is a config, and any changes to it.
+_MODELS = {
+    "av1": ["routecast", "lanecast", "hivt_64", "hivt_128"],
+    "av2": ["routecast", "lanecast", "emp_m", "emp_d", "qcnet", "qcnet net.recompute=true"],
+}
+
+
+def every_model(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    """Compare every shipped model with our SIMPL, on the same scenes."""
+    for data_ver in (name for name in corpora if name in _MODELS):
+        corpus = replace(corpora[data_ver], store=corpora[data_ver].store.view(whole_map=True))
+        scenes = some_scenes(corpus, min(SCENES, len(corpus.store)))
+        contestants = {}
+        for label in ("simpl", *_MODELS[data_ver]):
+            model, *settings = label.split()
+            contestants[label] = Contestant(model, data_ver, device, *settings)
+
+        for agents in ("focal", "all"):
+            batches = batches_of(scenes, 1, device, agents)
+            works: dict[str, Callable[[], object]] = {
+                label: partial(one.infer, batches) for label, one in contestants.items() if "recompute" not in label
+            }
+            timer.compare(f"{data_ver} inference, {agents}:", works.pop("simpl"), works, len(scenes), cost=True)
+
+        batches = batches_of(scenes, TRAINING_BATCH, device)
+        works = {label: partial(one.train, batches) for label, one in contestants.items()}
+        simpl = works.pop("simpl")
+        timer.compare(f"{data_ver} training step:", simpl, works, len(scenes), cost=True)
+        simpl_mb = peak_mb(simpl, device)
+        for label, work in works.items():
+            own_mb = peak_mb(work, device)
+            detail = f"{own_mb:.0f} against {simpl_mb:.0f} MB"
+            show(f"{data_ver} peak training memory: {label}", f"{own_mb / simpl_mb:.3f} x", detail)
+
+
+# --- Routecast under --compile ---
+
+
+_TIMED_STEPS = 2
+
+
+def compiling(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
+    """Show how often Routecast compiles in an epoch, and what compiling gains."""
+    for name, corpus in corpora.items():
+        torch.compiler.reset()
+        _compiled_training(name, corpus, timer, device)
+        _compiled_inference(name, corpus, timer, device)
+
+
+def _compiled_training(name: str, corpus: Corpus, timer: Timer, device: torch.device) -> None:
+    """Train on the corpus, with the recipe's augmentation and batch size."""
+    eager, compiled = Contestant("routecast", name, device), Contestant("routecast", name, device)
+    compiled.step.compile()
+    size = compiled.loader.config.recipe["scenes_a_step"]
+    vars(compiled.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
+    copies = -(-_TIMED_STEPS * size // len(corpus.store))
+    data = Batches([compiled.loader.get_split("val", training=True)] * copies, 0)
+    with data.stream(Sampler(data.sizes(), 0, size).rank_batches(Progress(), 1), device, workers=0) as stream:
+        epoch = [batch for _, (batch,) in stream]
+
+    counters.clear()
+    started = time.perf_counter()
+    compiled.train(epoch)
+    figure = f"{counters['graph_break'].total()} graph breaks, {counters['stats']['unique_graphs']} compilations"
+    show(f"{name} routecast, compiled epoch", figure, f"{len(epoch)} steps in {time.perf_counter() - started:.0f} s")
+
+    timed = epoch[:_TIMED_STEPS]
+    works = {"compiled": partial(compiled.train, timed)}
+    timer.compare(f"{name} routecast training step:", partial(eager.train, timed), works, sum(map(len, timed)))
+
+
+def _compiled_inference(name: str, corpus: Corpus, timer: Timer, device: torch.device) -> None:
+    batches = batches_of(some_scenes(corpus, min(SCENES, len(corpus.store))), 1, device)
+    ours = {label: Contestant("routecast", name, device) for label in ("Routecast", "Routecast, compiled")}
+    ours["Routecast, compiled"].net.compile()
+    plain = Contestant("simpl", name, device, PLAIN)
+    works = {label: partial(one.infer, batches) for label, one in ours.items()}
+    timer.compare(f"{name} inference:", partial(plain.infer, batches), works, len(batches))
+
+
+# --- Operator calls, whose count shows a loop over scenes, or a wait, without a GPU ---
+
+
+_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal")
+_NO_WORK = ("empty", "new_empty", "_unsafe_view")
+
+
+class OperatorCount(TorchDispatchMode):
+    """Counts the PyTorch operators that are called within it.
+
+    `calls` leaves out views and bare allocations, which give the device nothing to do. `host_waits` lists the calls
+    whose result, or its size, the host must fetch from the device.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls = 0
+        self.update_calls = 0  # those of the optimiser, clipping and the moving average
+        self.host_waits: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.calls += not (func.is_view or name.startswith(_NO_WORK) or func.namespace == "profiler")
+        by_mask = name in ("index", "index_put_") and any(i is not None and i.dtype == torch.bool for i in args[1])
+        if by_mask or name in _WAITING:
+            self.host_waits.append(name)
+        return func(*args, **kwargs or {})
+
+
+def count_operators(loader: Loader, batch: Batch) -> OperatorCount:
+    """Count the operators of one training step, on the path that a GPU takes."""
+    model, batch = loader.get_model(), to_device(batch, loader.device)
+    step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), Ranks(loader.device), "fp32", 0)
+    rank_batch = RankBatch([list(range(len(batch)))], [1.0], 0, 0.0)
+    with as_on_a_gpu():
+        step(rank_batch, [batch], 0)  # the first step also creates the optimiser's state
+        with OperatorCount() as backward:
+            step(rank_batch, [batch], 1, update=False)
+        with OperatorCount() as count:
+            step(rank_batch, [batch], 1)
+    count.update_calls = count.calls - backward.calls
+    return count
