@@ -29,7 +29,7 @@ def build_parser() -> ArgumentParser:
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
-    add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write so much of its streets as val")
+    add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write this share of its streets as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
     add_recording_flags(parser, "cut a scene every N steps; default: one a second")
     add = parser.add_argument_group("synthetic scenes").add_argument

@@ -28,7 +28,7 @@ _WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded, and only then replaye
 _AGENTS_THAT_MUST_AGREE = 0.9  # where two choices all but tie, rounding can pick the other one
 
 
-class Result(NamedTuple):
+class Outputs(NamedTuple):
     xy: Tensor  # [targets, modes, steps, 2]
     loss: Tensor
     gradient: Tensor  # [parameters]
@@ -50,7 +50,7 @@ def contestant(model: str, data_ver: str, device: torch.device, precision: str =
     return Contestant(model.removesuffix(form), data_ver + form, device, precision=precision)
 
 
-def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> Result:
+def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> Outputs:
     """Forecast and take a gradient, in evaluation mode, since the devices draw differently for dropout."""
     (batch,) = batches_of(scenes, len(scenes), one.loader.device)
     (xy,) = one.infer([batch])
@@ -60,7 +60,7 @@ def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> R
         for _ in range(_WARM_UP_STEPS if compiled else 1):
             losses = one.step(RankBatch([[]], [1.0], 0, 0.0), [batch], 0, update=False).losses
     gradient = torch.cat([p.grad.flatten() for p in one.net.parameters() if p.grad is not None])
-    return Result(xy.cpu(), losses["loss"].cpu(), gradient.cpu())
+    return Outputs(xy.cpu(), losses["loss"].cpu(), gradient.cpu())
 
 
 def _has_recurrent_layer(one: Contestant) -> bool:
@@ -68,7 +68,7 @@ def _has_recurrent_layer(one: Contestant) -> bool:
     return any(isinstance(module, torch.nn.RNNBase) for module in one.net.modules())
 
 
-def gaps_between(found: Result, expected: Result) -> Gaps:
+def gaps_between(found: Outputs, expected: Outputs) -> Gaps:
     by_agent_m = (found.xy - expected.xy).norm(dim=-1).amax((1, 2))
     return Gaps(
         forecast_m=by_agent_m.quantile(_AGENTS_THAT_MUST_AGREE).item(),

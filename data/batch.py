@@ -30,7 +30,7 @@ class Paths:
     xy: Tensor  # [scenes, agents, steps, 2]
     valid: Tensor  # [scenes, agents, steps]
     heading: Tensor | None = None  # [scenes, agents, steps]; None unless the data set measures it
-    velocity: Tensor | None = None  # [scenes, agents, steps, 2]; likewise
+    velocity: Tensor | None = None  # [scenes, agents, steps, 2]; None where the data set has none
 
     # These come with the whole map. `Tracks` explains the first three.
     xy_remainder: Tensor | None = None  # [scenes, agents, steps, 2]
@@ -63,7 +63,7 @@ class Batch:
     lane_links: Tensor  # [scenes, links, 2]; -1 is padding
     targets: Tensor  # [targets, 2]: the scene and the agent of each future that is asked for, in order
     target_counts: tuple[int, ...]
-    core_agents: tuple[int, ...]  # the first so many agents and pieces of each scene are its core
+    core_agents: tuple[int, ...]  # how many of each scene's agents, and below of its pieces, are its core
     core_pieces: tuple[int, ...]
 
     # Keywords only, so that a subclass may add fields without defaults.

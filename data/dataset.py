@@ -35,7 +35,7 @@ class DatasetSettings(Settings):
     zoom: NotNegative = 0.0  # the standard deviation of the log of its scale
     bend: NotNegative = 0.0  # the most curvature, a metre, that is added to its roads
     thin_partial: bool = False  # keep a target only as often as it is seen, which costs less than weighting its loss
-    targets_a_scene: Count = 0  # if not 0, a crowded scene keeps about so many targets, drawn at random
+    targets_a_scene: Count = 0  # if not 0, a crowded scene keeps about this many targets, drawn at random
     position_noise_m: NotNegative = 0.0  # the highest standard deviation of the noise that is added to its positions,
     position_noise_prob: Probability = 0.2  # and the chance that any is
     whole_map: bool = False  # put the whole map, and the source's own details, in the batch

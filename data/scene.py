@@ -38,7 +38,7 @@ class Tracks:
     valid: np.ndarray  # [agents, steps]; the values below are zero where False
     xy: np.ndarray  # [agents, steps, 2]
     heading: np.ndarray | None = None  # [agents, steps] in radians, where the source measures it
-    velocity: np.ndarray | None = None  # [agents, steps, 2] in m/s, likewise
+    velocity: np.ndarray | None = None  # [agents, steps, 2] in m/s, if the data set has it
 
     # The source's own details, where it has them. A store reads them only with the whole map.
     source_type: np.ndarray | None = None  # [agents] of str, such as "riderless_bicycle"

@@ -161,8 +161,8 @@ class Junction:
     @property
     def boundaries(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the left and the right edge of each lane, both [lanes, 10]."""
-        course = np.gradient(self.lanes, axis=1)
-        to_left = 0.5j * LANE_WIDTH_M * course / np.abs(course)
+        direction = np.gradient(self.lanes, axis=1)
+        to_left = 0.5j * LANE_WIDTH_M * direction / np.abs(direction)
         return self.lanes + to_left, self.lanes - to_left
 
     def oncoming(self, lane: int) -> int | None:
@@ -190,13 +190,13 @@ def build_roads(random: np.random.Generator, centre: complex) -> Junction:
     lanes, drivable, crossings, mouths = [], [], [], []
     for bearing in bearings:
         bend = random.uniform(-0.6, 0.6) * np.sin(along / random.uniform(18, 45)) * np.minimum(along / 25, 1)
-        course = np.exp(1j * (bearing + bend))
-        spine = centre + radius * course[0] + np.append(0, (course[:-1] * along[1]).cumsum())
-        left = 0.5j * LANE_WIDTH_M * course
+        direction = np.exp(1j * (bearing + bend))
+        spine = centre + radius * direction[0] + np.append(0, (direction[:-1] * along[1]).cumsum())
+        left = 0.5j * LANE_WIDTH_M * direction
         lanes += [*(spine + left)[::-1][cuts], *(spine - left)[cuts]]
         drivable.append(np.append(spine + 3.4 * left, (spine - 3.4 * left)[::-1]))
-        crossings.append(spine[0] + np.array([[-3.5], [-0.5]]) * course[0] + np.array([-3.4, 3.4]) * left[0])
-        mouths += [spine[0] + course[0] - 3.4 * left[0], spine[0] + course[0] + 3.4 * left[0]]
+        crossings.append(spine[0] + np.array([[-3.5], [-0.5]]) * direction[0] + np.array([-3.4, 3.4]) * left[0])
+        mouths += [spine[0] + direction[0] - 3.4 * left[0], spine[0] + direction[0] + 3.4 * left[0]]
 
     turn = [0] * len(lanes)
     routes: list[list[list[int]]] = [[] for _ in bearings]
@@ -245,9 +245,11 @@ def simulate(random: np.random.Generator, roads: Junction, horizon: Horizon, ste
     heading = np.angle(velocity)
 
     lane = roads.lanes[random.choice(np.flatnonzero(~roads.inner), 3, replace=False)]
-    course = (lane[:, 5] - lane[:, 4]) / np.abs(lane[:, 5] - lane[:, 4])
-    drift = (course * np.array([0, 0, random.uniform(0.8, 1.6)]))[:, None] + np.zeros(steps)  # two parked, one walking
-    beside = (lane[:, 4] - 1j * course * np.array([3, 3, 5.5]))[:, None] + drift * np.arange(steps) * step_s
+    direction = (lane[:, 5] - lane[:, 4]) / np.abs(lane[:, 5] - lane[:, 4])
+    drift = (direction * np.array([0, 0, random.uniform(0.8, 1.6)]))[:, None] + np.zeros(
+        steps
+    )  # two parked, one walking
+    beside = (lane[:, 4] - 1j * direction * np.array([3, 3, 5.5]))[:, None] + drift * np.arange(steps) * step_s
 
     count = len(paths) + 3
     role = np.full(count, Role.UNSCORED)
@@ -258,7 +260,7 @@ def simulate(random: np.random.Generator, roads: Junction, horizon: Horizon, ste
     return Traffic(
         position=np.concatenate([paths, beside]) + noise,
         velocity=np.concatenate([velocity, drift]),
-        heading=np.concatenate([heading, np.angle(course)[:, None] + np.zeros(steps)]),
+        heading=np.concatenate([heading, np.angle(direction)[:, None] + np.zeros(steps)]),
         valid=(np.arange(steps) >= first[:, None]) & (np.arange(steps) <= last[:, None]),
         kind=np.array([Kind.VEHICLE] * (count - 1) + [Kind.PEDESTRIAN]),
         role=role,

@@ -33,7 +33,7 @@ from utils.arrays import last_seen
 
 
 _ROAD_VIEW_M = (22.0, 8.0)  # the least radius of a view, and its margin
-_OPEN_VIEW_M = (4.0, 1.0)  # likewise where there is no map to show
+_OPEN_VIEW_M = (4.0, 1.0)  # the same, where there is no map to show
 _DIRECTION_S = 0.8  # before and after a step, over which an agent's direction is taken
 _MOVING_M = 2.5  # over that time. A slower vehicle's direction is mostly noise
 

@@ -80,7 +80,7 @@ def draw(
     zoom: 2 shows half the width, and 0.5 twice the width.
     heading_up: turn the scene so that the focal agent heads up the page.
     other_modes: how many of each other agent's most probable modes to draw.
-    world_panels: give so many of a joint forecast's most probable worlds a panel each.
+    world_panels: how many of a joint forecast's most probable worlds get a panel each.
     errors: say under each panel's title how far off its forecast is.
     view: what to show, in place of the view that suits this scene.
     """
@@ -211,7 +211,7 @@ GIF_FRAMES = 25
 LAST_FRAME_MS = 1500
 _DPI = 80
 _FOLLOWING_M = 50.0  # the radius of a view that follows one agent
-_MARGIN = 1.15  # a view that stands still is so much wider than where the agents go
+_MARGIN = 1.15  # a still view's width, as a multiple of the width that the agents cover
 _LEAST_RADIUS_M = 5.0
 
 

@@ -33,7 +33,7 @@ from utils.tensors import to_device
 # --- Which scenes each rank trains on at each step ---
 
 
-_POOL_STEPS = 8  # scenes are sorted by size within so many steps: little padding, and still well mixed
+_POOL_STEPS = 8  # the steps within which scenes are sorted by size: little padding, and still well mixed
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from utils.settings import Settings, Size
 _ENGINE = (f"{PREFIX}loader.", f"{PREFIX}utils.gather")  # it runs the parts, and is none of them
 
 
-class Role(NamedTuple):
+class ClassRole(NamedTuple):
     """What a class in a config must offer. A class that a checkpoint names is called only if it does."""
 
     key: str  # in its section of the config
@@ -63,10 +63,12 @@ def _takes(candidate: type, method: str, count: int, **keywords: Any) -> bool:
 
 
 ROLES = {
-    "dataset": Role("dataset", "a data set", ("__len__", "__getitem__"), _is_dataset),
-    "net": Role("network", "a network", ("pre_process", "post_process"), lambda found: issubclass(found, nn.Module)),
-    "loss": Role("loss_fn", "a loss", ("__call__",), _is_loss),
-    "eval": Role("evaluator", "an evaluator", ("evaluate",)),
+    "dataset": ClassRole("dataset", "a data set", ("__len__", "__getitem__"), _is_dataset),
+    "net": ClassRole(
+        "network", "a network", ("pre_process", "post_process"), lambda found: issubclass(found, nn.Module)
+    ),
+    "loss": ClassRole("loss_fn", "a loss", ("__call__",), _is_loss),
+    "eval": ClassRole("evaluator", "an evaluator", ("evaluate",)),
 }
 
 
@@ -87,7 +89,7 @@ class Recipe(Settings):
     train_epoches: Size | None = None
     train_batch_size: Size | None = None
     scenes_a_step: Size | None = None  # in place of a batch size: it is shared among processes and micro-batches
-    least_scenes_a_gpu: Size | None = None  # with so many GPUs that each would get fewer, the step grows
+    least_scenes_a_gpu: Size | None = None  # the step grows if each GPU would get fewer
     val_batch_size: Size | None = None
     val_interval: Size | None = None
     data_aug: bool = False

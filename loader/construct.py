@@ -104,7 +104,7 @@ def without_storage() -> Iterator[None]:
     swaps |= dict.fromkeys(_NO_META_FACTORY, _eye)
     swaps |= {name: partial(_legacy, dtype) for name, dtype in _LEGACY_TENSOR_CONSTRUCTOR.items()}
     with torch.device("meta"):
-        torch.zeros(0)  # likewise: the mode lists the constructors at its first use
+        torch.zeros(0)  # the mode lists the constructors at its first use
         ConstructorManager.apply({name: (new, getattr(torch, name)) for name, new in swaps.items()})
         try:
             yield

@@ -58,7 +58,7 @@ class SequenceAttention(nn.Module):
 CPU_BLOCK_SLOTS = 2**11
 GPU_BLOCK_SLOTS = 2**19
 _MASKED = -3e4  # which float16 can hold
-_PADDING_SHARE = 1 / 8  # of a full block: beyond so much padding, starting another block costs less
+_PADDING_SHARE = 1 / 8  # of a full block: with more padding, starting another block costs less
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class KeysAndValues(NamedTuple):
     """
 
     key_weight: Tensor  # [heads × head width, input width]
-    value_weight: Tensor  # likewise
+    value_weight: Tensor
     value_bias: Tensor  # [heads × head width]
 
 

@@ -338,7 +338,7 @@ class TransformerLayer(nn.Module):
     ) -> Tensor:
         """Update x, [sequences, tokens, width], and return its first `queries` tokens.
 
-        real: [sequences, keys] says which of the first so many tokens may be read. None allows them all.
+        real: [sequences, keys] says which of the first `keys` tokens may be read. None allows them all.
         only_rows: the tokens that are no padding, counted through all the sequences. The MLP passes over the others.
         """
         normed = self.norm1(x)

@@ -19,7 +19,7 @@ from utils.geometry import at_step, direction_of, length, points_along, unit
 
 
 IDENTITY_CHANNELS = len(Kind) + 2
-_RECENT_S = 0.7  # without measured velocities, the present one is fitted over so long
+_RECENT_S = 0.7  # without measured velocities, the time over which the present one is fitted
 _HAS_TRAVELLED_M_S = 1.0  # below these speeds a direction is mostly noise, and a lane's is the better guess
 _IS_TRAVELLING_M_S = 1.5
 _AT_REST_M_S = 1e-3
@@ -100,7 +100,7 @@ def _fit_velocity(xy: Tensor, valid: Tensor, step_s: float) -> Tensor:
 
 
 _ABSENT_COST = 1e9
-TIE_M = 1e-4  # an index is worth so much, which is more than rounding: the same scene always gets the same choice
+TIE_M = 1e-4  # added for each index, and larger than rounding, so that a scene always gets the same choice
 TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index would be worth metres in a huge one
 WRONG_WAY_M = 5.0
 SHORTEST_HALF_M = 0.01  # a shorter piece has no direction

@@ -89,7 +89,7 @@ class _OnRows(nn.Sequential):
 # --- Dropout that is quick on a CPU, where PyTorch's own draws a whole random number for every value ---
 
 
-_DROP_LEVELS = 2**16  # of an int16. The chance of a drop is rounded to so many
+_DROP_LEVELS = 2**16  # of an int16. The chance of a drop is rounded to one of them
 _DRAWS_PER_INT64 = 4
 
 

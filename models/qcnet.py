@@ -56,9 +56,9 @@ class QcnetSettings(SharedKeys):
     num_map_layers: SomeDepth = 1
     num_agent_layers: SomeDepth = 2
     num_dec_layers: SomeDepth = 2
-    num_recurrent_steps: SomeDepth = 3  # the proposal is made in so many parts, one after the other
+    num_recurrent_steps: SomeDepth = 3  # the parts in which the proposal is made, one after the other
     time_span: Size | None = 10  # how many steps back a token looks; None is all of them
-    num_t2m_steps: Size | None = 30  # how many of its agent's latest tokens a mode reads; likewise
+    num_t2m_steps: Size | None = 30  # how many of its agent's latest tokens a mode reads; None is all
 
     # In metres. "pl" is a polygon of the map, "a" an agent and "m" a mode; the sender is named first.
     pl2pl_radius: Positive = 150.0

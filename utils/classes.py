@@ -34,25 +34,26 @@ _IMPORT = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
 
 # Checkpoints, manifests, journals and users' configs hold class names. Each that has moved has its new module here.
 MOVED_CLASSES = {
-    "data.readers.waymo.download:Waymo": "data.readers.waymo",
-    "evaluation.metrics.multi_agent:WorldErrors": "evaluation.metrics.displacement",
-    "evaluation.metrics.road:DrivableAreaCompliance": "evaluation.metrics.displacement",
-    "evaluation.metrics.road:OffRoad": "evaluation.metrics.displacement",
-    "evaluation.waymo.metrics:WaymoErrors": "evaluation.metrics.waymo",
-    "evaluation.waymo.metrics:WaymoPrecision": "evaluation.metrics.waymo",
-    "evaluation.waymo.submission:WaymoSubmission": "evaluation.waymo_submission",
-    "models.emp.loss:EmpLoss": "models.emp",
-    "models.emp.network:Emp": "models.emp",
-    "models.hivt.loss:HivtLoss": "models.hivt",
-    "models.hivt.network:Hivt": "models.hivt",
-    "models.lanecast.loss:LanecastLoss": "models.lanecast",
-    "models.lanecast.network:Lanecast": "models.lanecast",
-    "models.qcnet.loss:QcnetLoss": "models.qcnet",
-    "models.qcnet.network:Qcnet": "models.qcnet",
-    "models.routecast.loss:JointLoss": "models.routecast.joint",
-    "models.routecast.loss:RoutecastLoss": "models.routecast.network",
-    "models.simpl.loss:SimplLoss": "models.simpl",
-    "models.simpl.network:Simpl": "models.simpl",
+    "data.readers.eth_ucy:EthUcy": "data.readers.eth_ucy:EthUcyDownload",
+    "data.readers.waymo.download:Waymo": "data.readers.waymo:WaymoDownload",
+    "evaluation.metrics.multi_agent:WorldErrors": "evaluation.metrics.displacement:WorldErrors",
+    "evaluation.metrics.road:DrivableAreaCompliance": "evaluation.metrics.displacement:DrivableAreaCompliance",
+    "evaluation.metrics.road:OffRoad": "evaluation.metrics.displacement:OffRoad",
+    "evaluation.waymo.metrics:WaymoErrors": "evaluation.metrics.waymo:WaymoErrors",
+    "evaluation.waymo.metrics:WaymoPrecision": "evaluation.metrics.waymo:WaymoPrecision",
+    "evaluation.waymo.submission:WaymoSubmission": "evaluation.waymo_submission:WaymoSubmission",
+    "models.emp.loss:EmpLoss": "models.emp:EmpLoss",
+    "models.emp.network:Emp": "models.emp:Emp",
+    "models.hivt.loss:HivtLoss": "models.hivt:HivtLoss",
+    "models.hivt.network:Hivt": "models.hivt:Hivt",
+    "models.lanecast.loss:LanecastLoss": "models.lanecast:LanecastLoss",
+    "models.lanecast.network:Lanecast": "models.lanecast:Lanecast",
+    "models.qcnet.loss:QcnetLoss": "models.qcnet:QcnetLoss",
+    "models.qcnet.network:Qcnet": "models.qcnet:Qcnet",
+    "models.routecast.loss:JointLoss": "models.routecast.joint:JointLoss",
+    "models.routecast.loss:RoutecastLoss": "models.routecast.network:RoutecastLoss",
+    "models.simpl.loss:SimplLoss": "models.simpl:SimplLoss",
+    "models.simpl.network:Simpl": "models.simpl:Simpl",
 }
 
 
@@ -61,7 +62,7 @@ def current_name(reference: Any, folder: str | None = None) -> Any:
     bare = str(reference).removeprefix("lanecast.")
     if bare not in MOVED_CLASSES or find_users_file(*split_reference(reference), folder):
         return reference
-    return reference.replace(bare.partition(":")[0], MOVED_CLASSES[bare], 1)
+    return reference.replace(bare, MOVED_CLASSES[bare])
 
 
 def split_reference(reference: object) -> tuple[str, str]:

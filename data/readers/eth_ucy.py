@@ -39,7 +39,7 @@ TEST_RECORDINGS = {
     "zara1": ("crowds_zara01",),
     "zara2": ("crowds_zara02",),
 }
-LEAST_PEOPLE = {"A": 1, "B": 2}  # by convention: a window counts if so many are present at all its steps
+LEAST_PEOPLE = {"A": 1, "B": 2}  # by convention: the people who must be present throughout a window
 TRAIN_PERCENT = 80  # of a recording's frames, in a fold that does not test on it; the rest validate
 _FILE_NAME = re.compile(rf"({'|'.join(STANDARD_ROWS)})(?:_(train|val))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 
@@ -151,7 +151,7 @@ class FoldSplit:
         return WindowReader(self.data_ver, self.recordings)
 
 
-class EthUcy(Download):
+class EthUcyDownload(Download):
     conventions = tuple(LEAST_PEOPLE)
 
     @staticmethod

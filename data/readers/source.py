@@ -29,7 +29,7 @@ class Source(Protocol):
     variant  text that tells it from other cuts of the same data set
     notes    a list of sentences that whoever reads its scores should know
 
-    If its scenes are large, it may have `scenes_at_once`. A shard is then written so many at a time, not as a whole.
+    If its scenes are large, it may have `scenes_at_once`. A shard is then written in batches of that size.
     """
 
     @property

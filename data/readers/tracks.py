@@ -177,5 +177,5 @@ def heading_from(velocity: np.ndarray) -> np.ndarray:
     agents, steps, _ = velocity.shape
     moving = np.linalg.norm(velocity, axis=-1) > _MOVING_M_S
     last_moving = np.maximum.accumulate(moving * np.arange(steps), axis=1)
-    course = velocity[np.arange(agents)[:, None], last_moving]
-    return np.arctan2(course[..., 1], course[..., 0])
+    direction = velocity[np.arange(agents)[:, None], last_moving]
+    return np.arctan2(direction[..., 1], direction[..., 0])

@@ -41,7 +41,7 @@ _UNNAMED = "unnamed"  # stands for the split of a file whose path names none
 _OTHER_FORMAT = "tf_example"
 
 
-class Waymo(Download):
+class WaymoDownload(Download):
     conventions = ("marginal", "interactive")
 
     @staticmethod

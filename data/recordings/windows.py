@@ -16,7 +16,7 @@ from data.vocabulary import Kind, Role
 from utils.errors import UserError
 
 _EGO_NAMES = ("av", "ego", "ego_vehicle")  # as a track's id or its type
-_SAME_RATE = 0.05  # if frames come so near to the model's rate, each is one step's present
+_SAME_RATE = 0.05  # if the frame rate is within this share of the model's, each frame is one step's present
 _MOST_STEPS = 10**7
 
 
@@ -145,8 +145,8 @@ def _with_scored(tracks: Tracks, obs_len: int) -> Tracks:
 
 
 SAME_S = 1e-5  # times that are this close differ only by rounding
-_BRIDGED = 1.5  # a longer gap than so many usual ones, or so many steps, is a hole in the track
-_OVERDUE = 1.25  # where tracks do not share their times, one is lost after so many usual gaps
+_BRIDGED = 1.5  # the longest gap that is interpolated, in usual gaps or in steps, whichever is longer
+_OVERDUE = 1.25  # where tracks do not share their times, the usual gaps after which one is lost
 
 
 class Resampled(NamedTuple):

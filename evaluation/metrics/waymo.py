@@ -203,7 +203,7 @@ def _lies_beyond_a_side(box: Boxes, other: Boxes) -> np.ndarray:
 
 
 SIDEWAYS_M = {3: 1.0, 5: 1.8, 8: 3.0}  # by the horizon in seconds: the most that a matching mode is off sideways
-_LENGTHWAYS = 2.0  # it may be so many times as far off lengthways
+_LENGTHWAYS = 2.0  # the lengthways threshold, as a multiple of the sideways one
 _SPEEDS_M_S, _SCALES = (1.4, 11.0), (0.5, 1.0)  # and both limits are scaled by the present speed, between these
 
 

@@ -25,7 +25,7 @@ from models.routecast.view import View
 from utils.geometry import along_and_left, length
 
 _RECENT_S = 2.0  # of the past is also given in each route's coordinates,
-_RECENT_POINTS = 7  # at no more than so many steps
+_RECENT_POINTS = 7  # at no more steps than this
 _STATION_STRIDE = 3  # a route's turn and flags are read at every third point,
 _STATIONS = slice(POINTS_BEHIND % _STATION_STRIDE + _STATION_STRIDE, None, _STATION_STRIDE)  # the target's among them
 _STATION_COUNT = 12

@@ -302,7 +302,7 @@ class GroupCodes(nn.Module):
 
 
 _ROUNDS = 8
-_MARGIN = 1.2  # paths are pushed towards so many times the clearance, which a few rounds then exceed
+_MARGIN = 1.2  # paths are pushed towards this multiple of the clearance, which a few rounds then exceed
 _SWERVE_S = 0.8  # the standard deviation, in time, of a push
 _FAST_PASSING = 0.3  # clearances a step
 _UNDECIDED = 0.05  # of the clearance: nearer than this, the push fades, because its direction is a matter of rounding

@@ -183,7 +183,7 @@ def candidates_of(mixture: Mixture, points_each: int, modes: int, components_per
 
 GREEDY_STRIDE = 3  # the starts are judged on every third point
 ITERATIONS = 9
-OVERSHOOT = 1.8  # each step is so much longer than the way to the median,
+OVERSHOOT = 1.8  # each step is this multiple of the way to the median,
 MOMENTUM = 0.2  # and repeats this share of the step before. Both save iterations
 BORDER_SOFTNESS = 0.1  # as a share of the expected error plus a point's own distance from its centre
 MEDIAN_SOFTNESS = 2.5  # in expected errors. So soft a median lies further out, which suits unfamiliar streets

@@ -175,7 +175,7 @@ def _rows_of(targets: Tensor, observed: Paths) -> Tensor:
 
 # What an output of 1 stands for, in the model's unit.
 _ALONG_SPEED = 2.7  # it moves a path's end as far as this speed would
-_FREE_ACROSS_SPEED = 2.0  # likewise across the free route,
+_FREE_ACROSS_SPEED = 2.0  # the same across the free route,
 _LANE_ACROSS = 1.5  # and across a lane, by this much
 _ROOM_AT_REST = 0.4  # all three are multiplied by this,
 _ROOM_PER_SPEED = 0.08  # and this more for each unit of speed

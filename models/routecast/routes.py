@@ -99,7 +99,7 @@ def _link_tables(links: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 SEGMENTS = PIECE_POINTS - 1
-IMPOSSIBLE = 1e6  # a route that costs so much, or more, does not exist
+IMPOSSIBLE = 1e6  # the cost from which a route counts as missing
 SHORTEST_PIECE_M = 1e-3
 
 
@@ -167,7 +167,7 @@ FARTHEST_START_M = 5.5  # which takes in the lanes on either side
 LEAST_ALIGNMENT = 0.3  # the cosine of about 70 degrees
 OVERLAP_M = 1.0  # a piece that begins so little ahead is still beside the target, as it may be outside a bend
 HOPS_BACK = 2
-_SPARE_ROUTES = 3  # the beam is so much wider than what is kept, since near copies are dropped
+_SPARE_ROUTES = 3  # the beam's routes beyond those that are kept, since near copies are dropped
 SAME_ROUTE_M = 1.0
 
 # A route's cost, in metres: its distance from the target, and these.
@@ -383,7 +383,7 @@ def lay_on(routes: Routes, along: Tensor, left: Tensor) -> tuple[Tensor, Tensor]
 # --- The first traffic signal ahead on each route ---
 
 
-_PASSED_M = 2.0  # a signal still counts so far behind a target, since some drivers stop over the line
+_PASSED_M = 2.0  # how far behind a target a signal still counts, since some drivers stop over the line
 _MEANINGS = (
     (Signal.STOP, Signal.ARROW_STOP),
     (Signal.CAUTION, Signal.ARROW_CAUTION),

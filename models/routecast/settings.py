@@ -50,7 +50,7 @@ class JointSettings(RoutecastSettings):
     n_partners: SomeDepth = 6  # other targets that each one reacts to, and keeps clear of
     n_reactions: Depth = 1  # rounds in which they react
     d_world: Width = 64  # the width of a target's token in one world
-    clearance_m: NotNegative = 1.0  # the agents of a world are kept so far apart
+    clearance_m: NotNegative = 1.0  # the distance that the agents of a world keep
 
 
 @dataclass(frozen=True)

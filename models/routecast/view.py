@@ -170,7 +170,7 @@ def _choose_neighbours(local: Tensor, distance_m: Tensor, is_neighbour: Tensor, 
 # --- Each target's heading and routes ---
 
 
-_ROUTE_MARGIN = 1.25  # a route is so much longer than the reach
+_ROUTE_MARGIN = 1.25  # a route's length, as a multiple of the reach
 _SPARE_STARTS = 4  # nearby pieces that are tried, beyond the width of the beam
 _PAIRS_PER_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
 

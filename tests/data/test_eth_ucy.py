@@ -7,7 +7,7 @@ import pytest
 import preprocess
 import train
 import visualize
-from data.readers.eth_ucy import STANDARD_ROWS, TEST_RECORDINGS, EthUcy, read_rows
+from data.readers.eth_ucy import STANDARD_ROWS, TEST_RECORDINGS, EthUcyDownload, read_rows
 from data.spec import ETH_UCY
 from data.store import Store
 from evaluation.scores import Scores
@@ -53,7 +53,7 @@ def folds(download, tmp_path_factory):
 def test_the_benchmarks_counts_and_baseline_for_every_fold_and_convention(shared):
     """A window is the same scene in every fold and convention, so each is read and predicted once."""
     root, predictor = shared / "data" / "eth_ucy", predictor_for("constant_velocity", "eth_ucy")
-    sources = {convention: EthUcy(ETH_UCY, root, convention=convention).sources() for convention in "AB"}
+    sources = {convention: EthUcyDownload(ETH_UCY, root, convention=convention).sources() for convention in "AB"}
     readers = {item: source.reader() for source in sources["A"].values() for item in source.items}
     scenes = {item: reader.read(item) for item, reader in readers.items()}
     truths = {item: truth_of(scene, "scored") for item, scene in scenes.items()}
