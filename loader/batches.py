@@ -249,7 +249,7 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
         sampler=keys,
         num_workers=workers,
         collate_fn=pack,
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=_set_up_worker,
         generator=torch.Generator(),  # so that starting workers draws nothing from the global one
     )
     with _stop_signals_held_back():
@@ -262,10 +262,11 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
             worker.kill()  # PyTorch ends one that is stuck with SIGTERM, which ours ignore
 
 
-def _ignore_stop_signals(_: int) -> None:
-    """Make this worker ignore them. A terminal or a scheduler may signal every process of the job."""
+def _set_up_worker(_: int) -> None:
+    """Make this worker ignore the stop signals, since a terminal or a scheduler may send them to every process."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    torch.multiprocessing.set_sharing_strategy("file_system")  # the trainer then needs no handshake for a block
 
 
 @contextmanager
@@ -282,7 +283,7 @@ def _stop_signals_held_back() -> Iterator[None]:
 
 
 # --- A batch travels from its worker in one block of shared memory ---
-# PyTorch would give each tensor a block of its own, and the trainer would open a connection for every one.
+# PyTorch would give each tensor a block of its own, and the trainer would have to map every one.
 
 
 _ALIGNMENT = 64  # bytes, as for any new tensor

@@ -15,14 +15,13 @@ from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import write_waymo
 from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, public_names, read_json, write_pedestrians
 
-MANUAL = ["data", "own_data", "configs", "batch", "training", "evaluation", "routecast", "library", "from_simpl"]
-MANUAL += ["waymo", "recordings"]
+MANUAL = ["data", "configs", "training", "own_data", "evaluation", "routecast", "library"]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
-ALL_PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ALL_PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page):
-    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+def blocks(text):
+    return re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def commands(block):
@@ -32,7 +31,7 @@ def commands(block):
 
 
 def expanded_commands(block):
-    """Likewise, after a real shell has run the block's loops and expanded its patterns. No program is started."""
+    """Each script and its flags, after a real shell has run the block's loops and patterns. No program starts."""
     note_python = r"""PATH=; python() { printf '%s\0' "$@"; echo; }"""
     printed = subprocess.check_output([shutil.which("bash"), "-ec", f"{note_python}\n{block}"], text=True)
     for line in printed.splitlines():
@@ -48,9 +47,9 @@ def shortened(words):
     return ["--train_epochs", "1", *(["--set", *TINY[models[0]]] if models else [])]
 
 
-def run_pages(pages):
+def run_blocks(text):
     names = {}
-    for language, block in (block for page in pages for block in blocks(ROOT / page)):
+    for language, block in blocks(text):
         if language == "python" and (file := re.match(r"# (\w+\.py)\n", block)):
             Path(file[1]).write_text(block)
         elif language == "python":
@@ -63,7 +62,7 @@ def run_pages(pages):
 def test_an_idea_becomes_a_table_over_three_seeds_and_a_figure(features, tmp_path, monkeypatch, no_figures):
     monkeypatch.chdir(tmp_path)
     Path("features").symlink_to(features)
-    run_pages(["docs/paper.md"])
+    run_blocks((ROOT / "docs" / "evaluation.md").read_text().partition("## From an idea to a paper")[2])
     rows = [line.split(" & ") for line in Path("table.tex").read_text().splitlines() if " & " in line]
     assert [row[:2] for row in rows[1:3]] == [["Routecast", "3"], ["with noise", "3"]]
     errors = [
@@ -88,7 +87,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
     write_waymo(tmp_path / "waymo")
     drive(hz=25, seconds=13).to_csv("drive.csv", index=False)
     write_geojson(tmp_path / "roads.geojson")
-    run_pages(PAGES)
+    run_blocks("".join((ROOT / page).read_text() for page in PAGES))
     assert Path("waymo.tar.gz").exists() and list(Store("features/drive/val").positions) == ["drive-49", "drive-69"]
     assert all(Path(name).exists() for name in ("av1.h5", "multi.parquet", "routecast.onnx", "runs/damped/best.tar"))
     drones = read_json(Path("results/drones/metrics.json"))
@@ -98,7 +97,7 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page):
-    for language, block in blocks(page):
+    for language, block in blocks(page.read_text()):
         for script, words in {"bash": expanded_commands, "sh": commands}.get(language, lambda _: ())(block):
             importlib.import_module(script).build_parser().parse_args(words)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -111,3 +110,15 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
 
 def test_every_public_name_imports_from_a_clone():
     assert not [(module, name) for module, name in public_names() if not hasattr(importlib.import_module(module), name)]
+
+
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
+def test_every_source_file_that_a_page_names_exists(page):
+    named = re.findall(
+        r"`((?:benchmarks|config|data|evaluation|loader|models|tests|utils)/[\w/]*(?:\.py)?)`", page.read_text()
+    )
+    assert not [
+        path
+        for path in named
+        if not (ROOT / path).exists() and not path.startswith(("data/av", "data/eth", "data/way"))
+    ]

@@ -92,7 +92,7 @@ def _steps(timestamps: np.ndarray, track: np.ndarray) -> np.ndarray:
     if len(times) > sum(HORIZON):
         raise UserError(
             f"{len(times)} distinct timestamps, where a sequence has 50. Cut a longer recording into files of 50, "
-            "or into scenes with preprocess.py --tracks, as docs/recordings.md shows"
+            "or into scenes with preprocess.py --tracks, as docs/own_data.md shows"
         )
     cause = "were they rounded until steps merged? Use the original file" if merged else "is the file truncated?"
     raise UserError(f"{len(times)} distinct timestamps, where a sequence has 50 (20 without labels): {cause}")

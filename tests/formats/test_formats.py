@@ -13,7 +13,6 @@ import torch
 import compare
 import preprocess
 import train
-from data.readers.source import Source
 from data.spec import AV1
 from data.store import Store
 from data.store.writer import write_store
@@ -194,8 +193,11 @@ def test_a_waymo_submission_scores_as_it_did(tmp_path):
 def test_a_store_that_names_a_class_by_its_former_module_is_not_written_again(tmp_path):
     spec = replace(AV1, name="mine")
 
-    class Mine(Source):
+    class Mine:
         data_ver, items = spec, ["1"]
+
+        def reader(self):
+            return self
 
         def read(self, item):
             return replace(Synthetic(1).read(item), spec=spec)
