@@ -3,10 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    at_least,
-    new_parser,
-)
+from utils.flags import at_least, new_parser
 
 
 def build_parser() -> ArgumentParser:

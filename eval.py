@@ -6,13 +6,7 @@ Models and files both end in `score_and_write`, which runs `score_split`, the lo
 from argparse import SUPPRESS, ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    add_experiment_flags,
-    add_machine_flags,
-    at_least,
-    key_and_value,
-    new_parser,
-)
+from utils.flags import add_experiment_flags, add_machine_flags, at_least, key_and_value, new_parser
 
 
 def build_parser() -> ArgumentParser:

@@ -3,10 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    SHIPPED_ONLY_HELP,
-    new_parser,
-)
+from utils.flags import SHIPPED_ONLY_HELP, new_parser
 
 
 def build_parser() -> ArgumentParser:

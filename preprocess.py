@@ -3,13 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    SPLITS,
-    add_recording_flags,
-    at_least,
-    new_parser,
-    share,
-)
+from utils.flags import SPLITS, add_recording_flags, at_least, new_parser, share
 
 
 def build_parser() -> ArgumentParser:

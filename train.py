@@ -6,12 +6,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    add_experiment_flags,
-    add_machine_flags,
-    at_least,
-    new_parser,
-)
+from utils.flags import add_experiment_flags, add_machine_flags, at_least, new_parser
 
 
 def build_parser() -> ArgumentParser:
@@ -132,6 +127,7 @@ class Step:
                 with autocast(device, self.precision):
                     out = self.model(inputs)
                 losses = self._weighted_losses(out, batch, weight, step_counts)
+                del inputs, out  # so that the backward pass can free them
                 loss = losses["loss"]
                 one_or_nan = 1 + 0 * loss.detach()  # so a loss that is not finite spoils every rank's gradient
                 self.scaler.scale(loss * one_or_nan).backward()

@@ -3,14 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import (
-    SHIPPED_ONLY_HELP,
-    SPLITS,
-    add_recording_flags,
-    at_least,
-    new_parser,
-    positive,
-)
+from utils.flags import SHIPPED_ONLY_HELP, SPLITS, add_recording_flags, at_least, new_parser, positive
 
 
 def build_parser() -> ArgumentParser:

@@ -32,7 +32,7 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _WAY_OUT = "Install Lanecast with `pip install .`, and run the `lanecast` command from your own folder."
 _IMPORT = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
 
-# Checkpoints, manifests, journals and users' configs hold class names. Each that has moved has its new module here.
+# Checkpoints, manifests, journals and users' configs hold class names. Each that has moved has its present name here.
 MOVED_CLASSES = {
     "data.readers.eth_ucy:EthUcy": "data.readers.eth_ucy:EthUcyDownload",
     "data.readers.waymo.download:Waymo": "data.readers.waymo:WaymoDownload",

@@ -32,16 +32,15 @@ class Mixture(NamedTuple):
         weight = self.log_weight.exp()[:, None]
         return (weight @ self.mean.flatten(2)).view_as(self.mean[:, 0])
 
-    def end_log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
-        """Return the log density, per square metre, of the last valid waypoint alone: [targets]."""
-        return self.log_likelihoods(waypoints, counted_waypoints(valid))[END]
-
     def log_likelihood(self, waypoints: Tensor, valid: Tensor) -> Tensor:
         """Return the joint log density of a path's waypoints, up to the first that is not valid: [targets]."""
         return self.log_likelihoods(waypoints, counted_waypoints(valid))[PATH]
 
     def log_likelihoods(self, waypoints: Tensor, counted: Tensor) -> Tensor:
-        """Return both at once: [targets, waypoints, 2] and `counted_waypoints` -> [END and PATH, targets]."""
+        """Return the log density of the last counted waypoint alone, and of the path: [END and PATH, targets].
+
+        waypoints: [targets, waypoints, 2]; `counted` is from `counted_waypoints`.
+        """
         # Each of these is [along and across, targets, components, waypoints].
         scale = self.scale.movedim(-1, 0)
         error = self._offsets(waypoints) / scale

@@ -9,7 +9,7 @@ from benchmarks.pairing import cluster, draw_ends
 from data.collate import batch_of
 from data.store import Store
 from models.routecast.jit import without_loops
-from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.mixture import DEGREES_OF_FREEDOM, END, Mixture, counted_waypoints
 from models.routecast.modes import components_as_modes
 from tests.models.made_up import modes_in_either_form
 from tests.support import predictor_for
@@ -34,11 +34,15 @@ def repeated(mixture, count):
     return Mixture(*(values.expand(count, *values.shape[1:]) for values in mixture))
 
 
+def end_log_likelihood(mixture, waypoints, valid):
+    return mixture.log_likelihoods(waypoints, counted_waypoints(valid))[END]
+
+
 def test_the_density_of_the_end_sums_to_one():
     axis = torch.arange(-40, 40, 0.25)
     ends = torch.cartesian_prod(axis, axis)
     mixture = repeated(mixture_of([0.7, 0.3], [(5, 0), (-3, 4)]), len(ends))
-    density = mixture.end_log_likelihood(ends[:, None].expand(-1, 2, -1), ALL_VALID.expand(len(ends), -1)).exp()
+    density = end_log_likelihood(mixture, ends[:, None].expand(-1, 2, -1), ALL_VALID.expand(len(ends), -1)).exp()
     assert density.sum().item() * 0.25**2 == pytest.approx(1, abs=1e-3)
 
 
@@ -59,7 +63,7 @@ def test_steps_that_are_not_valid_count_for_nothing():
     mixture, valid = mixture_of([0.7, 0.3], [(5, 0), (-3, 4)]), torch.tensor([[True, False]])
     near, far = (torch.tensor([[[2.0, 0], [end, 0]]]) for end in (5, 500))
     assert mixture.log_likelihood(near, valid) == mixture.log_likelihood(far, valid)
-    assert mixture.log_likelihood(near, valid) == mixture.end_log_likelihood(far, valid)
+    assert mixture.log_likelihood(near, valid) == end_log_likelihood(mixture, far, valid)
 
 
 @pytest.mark.usefixtures("either_form")
