@@ -126,8 +126,8 @@ class Step:
                 inputs = self.net.pre_process(batch)  # in float32
                 with autocast(device, self.precision):
                     out = self.model(inputs)
+                del inputs  # which would else add to the step's peak memory
                 losses = self._weighted_losses(out, batch, weight, step_counts)
-                del inputs, out  # so that the backward pass can free them
                 loss = losses["loss"]
                 one_or_nan = 1 + 0 * loss.detach()  # so a loss that is not finite spoils every rank's gradient
                 self.scaler.scale(loss * one_or_nan).backward()

@@ -9,9 +9,11 @@ import os
 import pickle
 import random
 import signal
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -248,14 +250,15 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
         batch_size=None,
         sampler=keys,
         num_workers=workers,
-        collate_fn=pack,
+        collate_fn=partial(pack, blocks=deque(maxlen=_BLOCKS)),  # each worker gets a deque of its own
+        prefetch_factor=_AHEAD,
         worker_init_fn=_set_up_worker,
         generator=torch.Generator(),  # so that starting workers draws nothing from the global one
     )
     with _stop_signals_held_back():
         items: Any = iter(loader)
     try:
-        yield map(unpack, items)
+        yield map(partial(unpack, blocks=deque(maxlen=_BLOCKS * workers)), items)
     finally:
         items._shutdown_workers()
         for worker in items._workers:
@@ -286,6 +289,8 @@ def _stop_signals_held_back() -> Iterator[None]:
 # PyTorch would give each tensor a block of its own, and the trainer would have to map every one.
 
 
+_AHEAD = 2  # batches that a worker may make before the trainer takes one
+_BLOCKS = _AHEAD + 2  # that a worker fills in turn. By then the trainer has copied the oldest
 _ALIGNMENT = 64  # bytes, as for any new tensor
 
 
@@ -329,18 +334,23 @@ class _Unpacker(pickle.Unpickler):
         return _Slot(*slot).within(self._block)
 
 
-def pack(item: Any) -> Parcel:
+def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
+    """Put an item's tensors in the oldest of this worker's `blocks`, or in a new one if that is too small."""
     file = io.BytesIO()
     packer = _Packer(file)
     packer.dump(item)
-    block = torch.empty(packer.size, dtype=torch.uint8).share_memory_()
+    is_reused = len(blocks) == blocks.maxlen and len(blocks[0]) >= packer.size
+    roomy = packer.size + packer.size // 4 + _ALIGNMENT
+    blocks.append(blocks[0] if is_reused else torch.empty(roomy, dtype=torch.uint8).share_memory_())
     for slot, tensor in packer.tensors:
-        slot.within(block.numpy()).copy_(tensor)
-    return Parcel(file.getvalue(), block)
+        slot.within(blocks[-1].numpy()).copy_(tensor)
+    return Parcel(file.getvalue(), blocks[-1][: packer.size])
 
 
-def unpack(parcel: Parcel) -> Any:
-    return _Unpacker(parcel.pickled, parcel.block.numpy()).load()
+def unpack(parcel: Parcel, blocks: deque[Tensor]) -> Any:
+    """Copy an item out of its block. The latest `blocks` are kept, so that PyTorch need not map them again."""
+    blocks.append(parcel.block)
+    return _Unpacker(parcel.pickled, parcel.block.numpy().copy()).load()
 
 
 def _is_plain_tensor(value: Any) -> bool:

@@ -1,4 +1,6 @@
 import io
+import time
+from collections import deque
 
 import torch
 
@@ -15,7 +17,7 @@ def tensors_in(item):
 
 
 def sent(item):
-    return unpack(pack(item))
+    return unpack(pack(item, deque()), deque())
 
 
 def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
@@ -29,8 +31,8 @@ def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
         "learnt": torch.ones(2, requires_grad=True),
     }
     batch = batch_of([source.read(item) for item in source.items]).changed(extras=extras)
-    parcel = pack(batch)
-    arrived = unpack(parcel)
+    parcel = pack(batch, deque())
+    arrived = unpack(parcel, deque())
     torch.testing.assert_close(tensors_in(arrived), tensors_in(batch), rtol=0, atol=0)
     assert (arrived.track_ids, arrived.spec) == (batch.track_ids, batch.spec) and arrived.extras["learnt"].requires_grad
     assert len(parcel.pickled) < len(parcel.block) / 10
@@ -48,11 +50,19 @@ def test_the_tensors_of_a_parcel_can_be_changed_and_saved_each_by_itself():
 
 
 def test_an_item_needs_no_tensor():
-    assert sent({"id": "7"}) == {"id": "7"}
+    with from_workers([{"id": "7"}], [0] * 6, workers=1) as arriving:
+        assert list(arriving) == [{"id": "7"}] * 6
 
 
 def test_items_of_any_size_from_two_workers_can_all_be_kept():
     torch.manual_seed(0)
     items = [torch.randn(size) for size in torch.randint(1, 5000, (60,)).tolist()]
+    with from_workers(items, range(len(items)), workers=2) as arriving:
+        torch.testing.assert_close(list(arriving), items, rtol=0, atol=0)
+
+
+def test_a_worker_never_refills_a_block_that_a_slow_trainer_has_yet_to_copy(monkeypatch):
+    monkeypatch.setattr("loader.batches.unpack", lambda *given, **named: time.sleep(0.02) or unpack(*given, **named))
+    items = [torch.full((100,), number) for number in range(24)]
     with from_workers(items, range(len(items)), workers=2) as arriving:
         torch.testing.assert_close(list(arriving), items, rtol=0, atol=0)
