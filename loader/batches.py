@@ -42,8 +42,7 @@ _POOL_STEPS = 8  # the steps within which scenes are sorted by size: little padd
 class Progress:
     """How far a run has come.
 
-    `batch_size_history` lists (scenes per step, steps taken) within the epoch, since a resume may change the batch
-    size.
+    `batch_size_history` lists (scenes per step, steps taken) within the epoch, since a resume may change the first.
     """
 
     epoch: int = 0
@@ -188,7 +187,7 @@ class Batches(Dataset[Any]):
         self._starts = np.cumsum([0, *(len(dataset) for dataset in datasets)])
         if not len(self):
             raise UserError(f"the {type(datasets[0]).__name__} has no scenes. Check --features_dir.")
-        # Any other data set may draw from the global generators, which a thread would rank_batch with dropout.
+        # Any other data set may draw from the global generators, which a thread would share with dropout.
         self.thread_safe = type(datasets[0]).__getitem__ is SceneDataset.__getitem__
 
     def __len__(self) -> int:
@@ -285,7 +284,7 @@ def _stop_signals_held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-# --- A batch travels from its worker in one block of shared memory ---
+# --- A batch travels from its worker in one block of shared memory, which is then filled again ---
 # PyTorch would give each tensor a block of its own, and the trainer would have to map every one.
 
 

@@ -142,7 +142,7 @@ class ThinNorms:
 def rows_of(values: Tensor, rows: Tensor) -> Tensor:
     """Return `values[rows]`, but quicker, and on a CPU with its gradient summed in a fixed order.
 
-    None may be ABSENT.
+    No row may be ABSENT.
     """
     if rows.ndim == 1:
         return values.index_select(0, rows)

@@ -140,7 +140,7 @@ class StopRequest:
     """Turns SIGTERM, SIGUSR1, Ctrl-C and the launcher's death into a flag, which the ranks act on at the same step."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._world = ranks
+        self._ranks = ranks
         self._signal = 0
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._before: dict[int, Any] = {}
@@ -167,8 +167,8 @@ class StopRequest:
     def anywhere(self) -> int:
         """Return the signal that any rank has had, or 0. All ranks must call this together."""
         number = torch.tensor(int(self.here()))
-        if self._world.size > 1:
-            dist.all_reduce(number, dist.ReduceOp.MAX, self._world.host_group)
+        if self._ranks.size > 1:
+            dist.all_reduce(number, dist.ReduceOp.MAX, self._ranks.host_group)
         return int(number)
 
 

@@ -164,7 +164,7 @@ class Boxes(NamedTuple):
 
 
 def overlaps(path: np.ndarray, track: int, states: States, steps: np.ndarray) -> np.ndarray:
-    """Whether a track's predicted box meets another's true one:
+    """Whether a track's predicted box meets another's true one.
 
     [points, 2] -> [points]. `steps` has each one's step.
     """
