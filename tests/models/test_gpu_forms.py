@@ -116,9 +116,9 @@ def test_the_check_of_a_gpu_passes_and_prints_its_speed(flags, capsys):
     assert "agrees" in row and "a second" in row
 
 
-@pytest.mark.parametrize("field", gpu.Result._fields)
+@pytest.mark.parametrize("field", gpu.Outputs._fields)
 def test_the_check_of_a_gpu_fails_if_a_result_is_off(field, monkeypatch):
-    expected = gpu.Result(torch.ones(3, 6, 60, 2), torch.ones(()), torch.ones(9))
+    expected = gpu.Outputs(torch.ones(3, 6, 60, 2), torch.ones(()), torch.ones(9))
     results = [expected, expected._replace(**{field: 1.05 * getattr(expected, field)})]
     monkeypatch.setattr(gpu, "result_of", lambda *_: results.pop(0))
     monkeypatch.setattr(gpu, "speed_of", lambda *_: ["", "", ""])

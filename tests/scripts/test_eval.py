@@ -35,7 +35,7 @@ def scored(trained, features, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (1, 3), (2, 2), (4, 3)])
+@pytest.mark.parametrize(("processes", "batch"), [(1, 1), (1, 3), (2, 2), pytest.param(4, 3, marks=pytest.mark.slow)])
 def test_seven_scenes_score_the_same_however_they_are_split(trained, features, scored, tmp_path, processes, batch):
     flags = [
         "--model_path",
@@ -192,6 +192,7 @@ def test_two_ranks_write_the_report_and_the_baseline_of_one(features, scored, tm
         assert one[part] and two[part] == one[part]
 
 
+@pytest.mark.slow
 def test_a_refusal_on_any_rank_is_told_and_leaves_no_results(features, scored, tmp_path):
     second = truths(features / "av2" / "val")[1]  # which is rank 1's
     frame = pd.read_parquet(scored / "predictions.parquet")

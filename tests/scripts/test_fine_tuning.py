@@ -80,6 +80,7 @@ def start_file(tmp_path_factory):
     return folder / "last.tar"
 
 
+@pytest.mark.slow
 def test_frozen_tensors_and_their_statistics_stay_under_decay_the_average_and_ddp(start_file, tmp_path):
     flags = [*OWN, "--model_path", start_file, "--freeze", "layers.[01].*", "--set", *MOVING]
     (tmp_path / "runs.json").write_text(json.dumps([words(tmp_path / "two", *flags)]))

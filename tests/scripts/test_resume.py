@@ -88,6 +88,7 @@ def test_three_processes_resume_exactly_and_then_one_says_that_it_cannot(feature
     assert torch.load(tmp_path / "cut" / "last.tar")["step"] > torch.load(tmp_path / "whole" / "last.tar")["step"]
 
 
+@pytest.mark.slow
 def test_a_users_own_classes_resume_exactly_after_ctrl_c_with_any_workers(tmp_path):
     flags = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", tmp_path, "--train_epochs", 2]
     flags += ["--data_aug", "--resume"]

@@ -68,6 +68,7 @@ def test_two_nodes_match_one_process_with_batch_norm_and_only_rank_0_writes(tmp_
     assert together["history"][-1] == pytest.approx(alone["history"][-1], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{"BROKEN_SCENE": "9", "MISHAP_STEP": "99"}, {"MISHAP": "error", "MISHAP_STEP": "2"}])
 def test_an_error_in_a_worker_or_on_a_rank_ends_the_run(tmp_path, env):
     job = start("tests/user/mishap.py", *OWN, "--workers", 1, "--output_dir", tmp_path, processes=2, env=env)
@@ -82,6 +83,7 @@ def test_a_users_own_classes_train_validate_and_are_scored(tmp_path):
     assert metrics["brier_fde_k"] == pytest.approx(history[-1]["brier_fde_k"]) and metrics["scenes"] == 7
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_is_skipped_on_every_rank_and_named(tmp_path):
     output = finish(
         start("train.py", *OWN, "--train_epochs", 2, "--output_dir", tmp_path, processes=2, env={"NAN": "13"})

@@ -42,6 +42,7 @@ def test_a_forecast_that_is_not_finite_is_reported_and_training_goes_on(features
     assert [row["minfde_k"] for row in history(tmp_path)] == [None] * 3
 
 
+@pytest.mark.slow
 def test_the_loss_ranks_checkpoints_though_a_rank_has_no_val_batch(tmp_path):
     flags = ["--adv_cfg_path", USER / "own_cfg.py", "--features_dir", "nowhere", "--output_dir", tmp_path]
     flags += ["--train_epochs", 1, "--rank_metric", "loss", "--val_batch_size", 7]
