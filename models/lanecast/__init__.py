@@ -467,15 +467,16 @@ def _search_lanes_in_blocks(
     pieces = lanes[0].shape[1]
     if torch.compiler.is_compiling() or len(scene) * pieces <= _PAIRS_AT_ONCE:  # an exported graph has no loop
         return _search_lanes(lanes, scene, motion, reach_m, settings)
-    headings, choices = [], []
+    # These are made first: small results kept between the blocks' large tensors would fragment the heap by gigabytes.
+    heading = torch.empty_like(motion.now)
+    item = scene.new_empty(len(scene), settings.n_lanes)
+    real = torch.empty_like(item, dtype=torch.bool)
     for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_PER_BLOCK // pieces)):
         their_motion = Motion(*(values[rows] for values in motion))
-        heading, choice = _search_lanes(lanes, scene[rows], their_motion, reach_m[rows], settings)
-        headings.append(heading)
-        choices.append(choice)
-    items = torch.cat([choice.item for choice in choices])
-    real = torch.cat([choice.real for choice in choices])
-    return torch.cat(headings), Choice(items, real)
+        heading[rows], (item[rows], real[rows]) = _search_lanes(
+            lanes, scene[rows], their_motion, reach_m[rows], settings
+        )
+    return heading, Choice(item, real)
 
 
 def _search_lanes(
