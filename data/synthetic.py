@@ -246,9 +246,8 @@ def simulate(random: np.random.Generator, roads: Junction, horizon: Horizon, ste
 
     lane = roads.lanes[random.choice(np.flatnonzero(~roads.inner), 3, replace=False)]
     direction = (lane[:, 5] - lane[:, 4]) / np.abs(lane[:, 5] - lane[:, 4])
-    drift = (direction * np.array([0, 0, random.uniform(0.8, 1.6)]))[:, None] + np.zeros(
-        steps
-    )  # two parked, one walking
+    # Two are parked, and one walks.
+    drift = (direction * np.array([0, 0, random.uniform(0.8, 1.6)]))[:, None] + np.zeros(steps)
     beside = (lane[:, 4] - 1j * direction * np.array([3, 3, 5.5]))[:, None] + drift * np.arange(steps) * step_s
 
     count = len(paths) + 3

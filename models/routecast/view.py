@@ -286,7 +286,7 @@ def pooled(both: Mixture) -> Mixture:
 
 
 def _mirrored(view: View, is_mirrored: Tensor) -> View:
-    """Mirror the targets that `is_mirrored` marks, [targets]. None may be mirrored yet."""
+    """Mirror the targets that `is_mirrored` marks, [targets]. No target may be mirrored yet."""
     others, routes, signs = view.neighbours, view.routes, _signs(is_mirrored)
     return view._replace(
         past=_flip(view.past, signs),
