@@ -1,6 +1,6 @@
 """What several networks build their inputs from: each agent's motion, its nearest lanes and agents, and map lines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -105,6 +105,8 @@ TIE_CYCLE = 2048  # more pieces than a real scene has. Without it, a high index 
 WRONG_WAY_M = 5.0
 SHORTEST_HALF_M = 0.01  # a shorter piece has no direction
 _OFF_CENTRE = 0.3  # metres of cost for a metre from the middle of the corridor
+_PAIRS_AT_ONCE = 2**23  # of a target and a lane piece: more than a usual batch has, and about 400 MB
+_PAIRS_PER_BLOCK = 2**20
 
 
 class Choice(NamedTuple):
@@ -165,6 +167,22 @@ class LanesAround:
 
     def _wrong_way_m(self, heading: Tensor) -> Tensor:
         return WRONG_WAY_M * (1 - self.cos * heading[:, :1] - self.sin * heading[:, 1:])
+
+
+def search_in_blocks(
+    search: Callable[[Tensor, Motion], Sequence[Tensor]], scene: Tensor, motion: Motion, pieces: int
+) -> Sequence[Tensor]:
+    """Return `search(scene, motion)`, each [targets, ...]. A huge scene is searched in blocks, to bound the memory."""
+    if torch.compiler.is_compiling() or len(scene) * pieces <= _PAIRS_AT_ONCE:  # an exported graph has no loop
+        return search(scene, motion)
+    found: list[Tensor] = []
+    for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_PER_BLOCK // pieces)):
+        parts = search(scene[rows], Motion(*(values[rows] for values in motion)))
+        # These are made once: small results kept between the blocks' large tensors would fragment the heap.
+        found = found or [part.new_empty(len(scene), *part.shape[1:]) for part in parts]
+        for whole, part in zip(found, parts, strict=True):
+            whole[rows] = part
+    return found
 
 
 # --- Some of the whole map's lines, each as a row of vertices ---

@@ -117,8 +117,5 @@ def test_every_source_file_that_a_page_names_exists(page):
     named = re.findall(
         r"`((?:benchmarks|config|data|evaluation|loader|models|tests|utils)/[\w/]*(?:\.py)?)`", page.read_text()
     )
-    assert not [
-        path
-        for path in named
-        if not (ROOT / path).exists() and not path.startswith(("data/av", "data/eth", "data/way"))
-    ]
+    test_data = {"data/av1", "data/av2", "data/av2_sensor", "data/eth_ucy", "data/waymo_made_up"}
+    assert not [path for path in named if not (ROOT / path).exists() and path not in test_data]

@@ -6,6 +6,7 @@ It embeds each target's view once, proposes its modes, and then refines them alo
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from models.inputs import (
     cheapest,
     corridor_cost,
     motion_of,
+    search_in_blocks,
     travel_heading,
 )
 from models.layers import mlp
@@ -402,8 +404,6 @@ class LanecastLoss(MeanLoss):
 LaneTensors = tuple[Tensor, Tensor, Tensor]  # a batch's lane_xy, lane_flags and lane_valid
 _EXTRA_REACH_M = 5.0  # beyond where its present speed takes a target
 _PRESENT_S = 0.3  # an agent that was seen so lately can be a neighbour
-_PAIRS_AT_ONCE = 2**23  # of a target and a lane piece: more than a usual batch has, and about 400 MB
-_PAIRS_PER_BLOCK = 2**20
 
 
 def own_channels(settings: LanecastSettings) -> int:
@@ -430,8 +430,8 @@ def build_views(
     motion = Motion(*(values[scene, agent] for values in everyone))
 
     # Each target's frame, the stretch of road that it may cover, and the lane pieces nearest to that.
-    reach_m = length(motion.velocity) * settings.horizon_s + _EXTRA_REACH_M
-    heading, pieces = _search_lanes_in_blocks(lanes, scene, motion, reach_m, settings)
+    heading, reach_m, *chosen = search_in_blocks(partial(_search, lanes, settings), scene, motion, lane_xy.shape[1])
+    pieces = Choice(*chosen)
     frame = frame_of(heading)
     view = frame * lens[:, None]
     velocity = (motion.velocity[:, None] @ view)[:, 0]
@@ -460,33 +460,13 @@ def build_views(
     }
 
 
-def _search_lanes_in_blocks(
-    lanes: LaneTensors, scene: Tensor, motion: Motion, reach_m: Tensor, settings: LanecastSettings
-) -> tuple[Tensor, Choice]:
-    """Search for a few targets at a time in a very large scene, which bounds the memory."""
-    pieces = lanes[0].shape[1]
-    if torch.compiler.is_compiling() or len(scene) * pieces <= _PAIRS_AT_ONCE:  # an exported graph has no loop
-        return _search_lanes(lanes, scene, motion, reach_m, settings)
-    # These are made first: small results kept between the blocks' large tensors would fragment the heap by gigabytes.
-    heading = torch.empty_like(motion.now)
-    item = scene.new_empty(len(scene), settings.n_lanes)
-    real = torch.empty_like(item, dtype=torch.bool)
-    for rows in torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_PER_BLOCK // pieces)):
-        their_motion = Motion(*(values[rows] for values in motion))
-        heading[rows], (item[rows], real[rows]) = _search_lanes(
-            lanes, scene[rows], their_motion, reach_m[rows], settings
-        )
-    return heading, Choice(item, real)
-
-
-def _search_lanes(
-    lanes: LaneTensors, scene: Tensor, motion: Motion, reach_m: Tensor, settings: LanecastSettings
-) -> tuple[Tensor, Choice]:
-    """Return each target's heading, [targets, 2], and the pieces that it will see."""
+def _search(lanes: LaneTensors, settings: LanecastSettings, scene: Tensor, motion: Motion) -> tuple[Tensor, ...]:
+    """Return each target's heading, [targets, 2], its reach, [targets], and the `Choice` of its lane pieces."""
+    reach_m = length(motion.velocity) * settings.horizon_s + _EXTRA_REACH_M
     lane_xy, _, lane_valid = lanes
     around = LanesAround(lane_xy, lane_valid, scene, motion.now)
     heading = motion.facing if settings.use_heading else travel_heading(motion, *around.nearest_direction())
-    return heading, around.ahead(heading, reach_m, settings.n_lanes)
+    return heading, reach_m, *around.ahead(heading, reach_m, settings.n_lanes)
 
 
 def _nearest_agents(

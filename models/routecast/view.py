@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 from data.batch import Paths
 from data.spec import steps_in
 from data.vocabulary import OTHER_SIDE, Flag
-from models.inputs import Choice, LanesAround, Motion, cheapest, motion_of, travel_heading
+from models.inputs import Choice, LanesAround, Motion, cheapest, motion_of, search_in_blocks, travel_heading
 from models.layers import rows_of
 from models.routecast.jit import can_loop
 from models.routecast.mixture import Mixture
@@ -172,7 +173,6 @@ def _choose_neighbours(local: Tensor, distance_m: Tensor, is_neighbour: Tensor, 
 
 _ROUTE_MARGIN = 1.25  # a route's length, as a multiple of the reach
 _SPARE_STARTS = 4  # nearby pieces that are tried, beyond the width of the beam
-_PAIRS_PER_BLOCK = 2**24  # of targets and lane pieces, which bounds the memory in a huge scene
 
 
 def headings_and_nearby_pieces(
@@ -186,14 +186,11 @@ def headings_and_nearby_pieces(
 
     if can_loop(lanes.xy):
         return _search_in_loops(lanes, scene, motion, settings)
-    if torch.compiler.is_compiling() or scene.shape[0] * lanes.xy.shape[1] <= _PAIRS_PER_BLOCK:
-        return _search(lanes, scene, motion, settings)
-    blocks = torch.arange(len(scene), device=scene.device).split(max(1, _PAIRS_PER_BLOCK // lanes.xy.shape[1]))
-    found = [_search(lanes, scene[rows], Motion(*(values[rows] for values in motion)), settings) for rows in blocks]
-    return torch.cat([heading for heading, _ in found]), torch.cat([nearby for _, nearby in found])
+    heading, nearby = search_in_blocks(partial(_search, lanes, settings), scene, motion, lanes.xy.shape[1])
+    return heading, nearby
 
 
-def _search(lanes: LaneBatch, scene: Tensor, motion: Motion, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
+def _search(lanes: LaneBatch, settings: RoutecastSettings, scene: Tensor, motion: Motion) -> tuple[Tensor, Tensor]:
     around = LanesAround(lanes.xy, lanes.valid, scene, motion.now)
     heading = motion.facing
     if not settings.use_heading:

@@ -17,7 +17,6 @@ from evaluation.forecast import ensemble
 from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.predictor import Pipeline
-from models import lanecast
 from models.inputs import cheapest
 from tests.support import loader_for, predictor_for
 from utils.errors import UserError
@@ -68,8 +67,8 @@ def test_the_nearest_of_very_many_pieces_is_chosen_wherever_it_is_listed():
 def test_searching_the_lanes_in_blocks_changes_nothing(monkeypatch):
     predictor, scene = predictor_for("lanecast", "av1"), crowded(200)
     at_once = predictor(scene)
-    monkeypatch.setattr(lanecast, "_PAIRS_AT_ONCE", 1000)
-    monkeypatch.setattr(lanecast, "_PAIRS_PER_BLOCK", 1000)
+    monkeypatch.setattr("models.inputs._PAIRS_AT_ONCE", 1000)
+    monkeypatch.setattr("models.inputs._PAIRS_PER_BLOCK", 1000)
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
 
 

@@ -98,5 +98,6 @@ def test_lanes_without_links_give_the_forecast_of_those_with_them(features, data
 def test_searching_the_lanes_in_blocks_changes_nothing(features, monkeypatch):
     predictor, scene = predictor_for("routecast", "av1"), Store(features / "av1" / "val")[0]
     at_once = predictor(scene)
-    monkeypatch.setattr("models.routecast.view._PAIRS_PER_BLOCK", 2 * len(scene.lanes.xy))
+    monkeypatch.setattr("models.inputs._PAIRS_AT_ONCE", 0)
+    monkeypatch.setattr("models.inputs._PAIRS_PER_BLOCK", 2 * len(scene.lanes.xy))
     np.testing.assert_array_equal(predictor(scene).xy, at_once.xy)
