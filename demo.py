@@ -12,7 +12,7 @@ from utils.files import new_folder
 from utils.flags import at_least, new_parser
 
 SHOWN = ("minade_k", "minfde_k", "mr_k", "brier_fde_k")
-LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2")
+LAUNCHER = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node", "2")
 BRIEF_RECIPE = ("--adv_cfg_path", "config.routecast_av1_cfg", "--train_epochs", "4", "--val_interval", "2")
 
 

@@ -39,6 +39,7 @@ def build_parser() -> ArgumentParser:
     add("--baseline", type=Path, metavar="FILE", help="report the paired difference from these predictions")
     add("--attack", type=at_least(0, float), metavar="METRES", help="also score under a disturbance of this size")
     add("--allow_partial", action="store_true", help="score the scenes that the files share, and name the others")
+    add("--allow_seen", action="store_true", help="score a model on scenes that it trained on, and mark the result")
     add = add_machine_flags(parser)
     add("--device_ids", nargs="+", type=at_least(0), default=[], metavar="N", help="several GPUs in one process")
     for flag in ("--train_batch_size", "--train_epoches", "--val_interval", "--rank_metric"):  # SIMPL's command lines
@@ -64,10 +65,10 @@ from data.spec import AV2
 from data.store import Store
 from evaluation.attack import Attack
 from evaluation.evaluator import TrajPredictionEvaluator, has_own_evaluate
-from evaluation.report import table
+from evaluation.report import SEEN_MARK, table
 from evaluation.results import ResultsFolder
 from evaluation.scores import BatchForecasts, ScoreAccumulator
-from evaluation.split import FilePredictor, Split, is_interactive, open_predictions, read_forecast
+from evaluation.split import FilePredictor, Split, how_it_was_read, is_interactive, open_predictions, read_forecast
 from loader import Loader
 from loader.batches import scene_store, seed_everything, share_cores, spec_of
 from loader.config import SECTIONS
@@ -75,12 +76,12 @@ from loader.loader import count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
 from loader.predictor import Pipeline
 from loader.score import NetworkPredictor, ScoringPipeline, SplitBatches, Validation, score_split, truths_in
+from loader.seen import count_seen, fingerprint, trained_on
 from utils.checkpoint import plain
-from utils.classes import require_shipped
 from utils.devices import describe_device
 from utils.distributed import Ranks, join
 from utils.errors import UserError, run_script
-from utils.files import describe_file, describe_program, new_folder, write_json
+from utils.files import describe_file, describe_program, describe_users_files, new_folder, without_home, write_json
 
 
 def score_and_write(
@@ -97,6 +98,7 @@ def score_and_write(
     baseline = open_predictions(args.baseline) if args.baseline else None
     if baseline:
         split.match(baseline)
+        split.seen = max(split.seen, baseline.seen)
 
     def with_baseline(batch: Any) -> BatchForecasts:
         predicted = predict(batch)
@@ -114,6 +116,7 @@ def score_and_write(
     with results.locked():
         with results.forecast_writer() as write:
             score_split(with_baseline, batches, scores, ranks, write)
+        split.notes += how_it_was_read(baseline) if baseline else []
         own = scores.evaluated.values()
         standard = evaluator.new_scores(split.spec, "scored").metric_names if own else []
         own = {name: value for name, value in own.items() if name not in standard}
@@ -137,18 +140,18 @@ def score_files(args: Namespace) -> None:
     if args.model_path or args.attack is not None:
         raise UserError("--predictions scores files, so it takes no --model_path or --attack.")
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
-    for name in store.spec.class_names if store and args.shipped_only else ():
-        require_shipped(name, args.features_dir)
     files = [open_predictions(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec if store else AV2)
     split = Split(store, args.labels, args.agents, args.allow_partial, horizon, is_interactive(files))
     for file in files:
         split.match(file)
-    evaluator = TrajPredictionEvaluator({})
-    if args.adv_cfg_path or args.set:
-        loader = Loader(args, "cpu")
+        split.seen = max(split.seen, file.seen)
+    loader, has_config = Loader(args, "cpu"), args.adv_cfg_path or args.set
+    if has_config:
         loader.check_config(["eval"])
-        evaluator = loader.get_scoring()
+    if store:
+        loader.admit(store.spec.class_names, loader.config.folder if has_config else None, store.folder)
+    evaluator = loader.get_scoring() if has_config else TrajPredictionEvaluator({})
     prepare_split(args, split, evaluator)
     predict, origin = FilePredictor(files, split), provenance(args, store)
 
@@ -167,29 +170,49 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     loaders[0].print(describe_device(ranks.device, args.device, args.use_cuda))
     dataset = shared_dataset(args, loaders)
     store, spec = scene_store(dataset) if len(dataset) else None, spec_of(dataset)
+    seen = ranks.on_main(lambda: max(scenes_trained_on(args, loader, dataset) for loader in loaders))
     if store is None or spec is None:
-        score_own_batches(args, ranks, loaders[0], dataset, workers)
+        score_own_batches(args, ranks, loaders[0], dataset, workers, seen)
         return
     if args.attack is not None and not store.labelled:
         raise UserError("--attack needs the scenes' futures. Use --mode val.")
     origin = provenance(args, store, loaders) if ranks.is_main else {}  # now, before a training replaces a checkpoint
     split = Split(store.view(whole_map=False), args.labels, args.agents, args.allow_partial, spec.horizon)
-    evaluator = loaders[0].get_scoring()
+    split.seen, evaluator = seen, loaders[0].get_scoring()
     prepare_split(args, split, evaluator)
 
-    predict = network_predictor(args, ranks, loaders, split, own_evaluator(loaders, split) if store.labelled else None)
+    own = own_evaluator(loaders, split) if store.labelled else None
+    reader = SplitBatches(dataset, split.store, args.seed, with_labels=own is not None or args.attack is not None)
+    predict = network_predictor(args, ranks, loaders, split, reader, own)
     parameters = sum(count_parameters(pipeline.net) for pipeline in predict.pipelines)
     batch_size = loaders[0].setting("val_batch_size") * max(1, len(args.device_ids))
 
     def facts() -> dict[str, Any]:
-        return {"parameters": parameters, "latency_ms": predict.latency_ms(), "batch_size": batch_size} | origin
+        made_by = origin["made_by"]  # which gains any file that the network imported as it ran
+        made_by["files"] = without_home(describe_users_files()) | made_by["files"]
+        speed = {"latency_ms": predict.latency_ms(), "batch_size": 1 if predict.draws else batch_size}
+        return {"parameters": parameters} | speed | origin
 
-    with SplitBatches(dataset, split.store, args.seed).of_rank(ranks, batch_size, workers) as batches:
+    with reader.of_rank(ranks, batch_size, workers) as batches:
         score_and_write(args, ranks, split, evaluator, predict, batches, facts, parameters)
 
 
+def scenes_trained_on(args: Namespace, loader: Loader, dataset: Any) -> int:
+    """Count the scenes that a checkpoint has trained on. Any is refused, without --allow_seen."""
+    checkpoint = loader.checkpoint or {}
+    is_same_split = checkpoint.get("data", {}).get(args.mode) == fingerprint(dataset)
+    seen = len(dataset) if is_same_split else count_seen(trained_on(checkpoint, args.features_dir), dataset)
+    if seen and not args.allow_seen:
+        raise UserError(
+            f"{loader.checkpoint_path} has trained on {seen} of the {len(dataset)} scenes in "
+            f"{Path(args.features_dir, args.mode)}, so its score there would be too good. Score it on data that it has "
+            "not seen, such as its own fold's. Or add --allow_seen, and the result is marked."
+        )
+    return seen
+
+
 def network_predictor(
-    args: Namespace, ranks: Ranks, loaders: list[Loader], split: Split, evaluator: Any
+    args: Namespace, ranks: Ranks, loaders: list[Loader], split: Split, reader: SplitBatches, evaluator: Any
 ) -> NetworkPredictor:
     """Load the networks, and spread them and the attack over --device_ids. `evaluator` is the user's own, or None."""
     if args.device_ids and (ranks.size > 1 or not set(args.device_ids) <= set(get_cuda_device_ids())):
@@ -203,7 +226,7 @@ def network_predictor(
         attack = wrap_attack_multi_gpu(attack, args.device_ids)
     pipelines = [ScoringPipeline(net, args.precision, evaluator=evaluator) for net in nets]
     spread = [wrap_pipeline_multi_gpu(pipeline, args.device_ids) for pipeline in pipelines]
-    return NetworkPredictor(spread, ranks.device, partial(truths_in, split), split.spec.modes, attack, True)
+    return NetworkPredictor(spread, reader, ranks.device, partial(truths_in, split), split.spec.modes, attack, True)
 
 
 def open_model(args: Namespace, ranks: Ranks, path: str | None) -> Loader:
@@ -212,7 +235,7 @@ def open_model(args: Namespace, ranks: Ranks, path: str | None) -> Loader:
     if path:
         loader.set_resume(path)
     config = loader.config
-    optional = [name for name in ("loss", "eval") if name in config.stored_classes or config.folder]
+    optional = ("loss", "eval") if config.stored_in or config.folder else ()
     loader.check_config([name for name in SECTIONS if name not in optional or config.class_if_found(name)])
     return loader
 
@@ -253,7 +276,7 @@ def shared_dataset(args: Namespace, loaders: list[Loader]) -> Any:
     return dataset
 
 
-def score_own_batches(args: Namespace, ranks: Ranks, loader: Loader, dataset: Any, workers: int) -> None:
+def score_own_batches(args: Namespace, ranks: Ranks, loader: Loader, dataset: Any, workers: int, seen: int) -> None:
     """Write metrics.json alone, for a batch type of the user's own: it has no ids or city frame to write."""
     extras = (args.submission, args.baseline, args.labels, args.top_k, args.device_ids, args.model_path[1:])
     validation = Validation(dataset, loader.get_loss_fn(), loader.get_evaluator(), ranks, args.precision, args.seed)
@@ -262,8 +285,9 @@ def score_own_batches(args: Namespace, ranks: Ranks, loader: Loader, dataset: An
     net, progress = load_network(loader, args.compile), ranks.is_main and not args.no_pbar
     metrics = validation.run(net, loader.setting("val_batch_size"), workers, progress)
     if ranks.is_main:
-        write_json((args.output_dir or new_folder("eval")) / "metrics.json", metrics | {"scenes": len(dataset)})
-        print(table([[name, f"{value:.3f}"] for name, value in metrics.items()]))
+        counts = {"scenes": len(dataset)} | ({"seen": seen} if seen else {})
+        write_json((args.output_dir or new_folder("eval")) / "metrics.json", metrics | counts)
+        print(table([[name, f"{value:.3f}", SEEN_MARK if seen else ""] for name, value in metrics.items()]))
 
 
 def provenance(args: Namespace, store: Store | None, loaders: Sequence[Loader] = ()) -> dict[str, Any]:
@@ -279,7 +303,7 @@ def provenance(args: Namespace, store: Store | None, loaders: Sequence[Loader] =
         "labels": describe_file(args.labels) if args.labels else None,
     }
     members = len(loaders) + len(args.predictions)
-    return {"made_by": made_by} | ({"ensemble": members} if members > 1 else {})
+    return {"made_by": without_home(made_by)} | ({"ensemble": members} if members > 1 else {})
 
 
 def _describe_model(loader: Loader) -> dict[str, Any]:

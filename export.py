@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import SHIPPED_ONLY_HELP, new_parser
+from utils.flags import add_trust_flags, new_parser
 
 
 def build_parser() -> ArgumentParser:
@@ -13,9 +13,9 @@ def build_parser() -> ArgumentParser:
     )
     add = parser.add_argument_group("files").add_argument
     add("--model_path", required=True, metavar="CKPT")
-    add("--shipped_only", action="store_true", help=SHIPPED_ONLY_HELP)
     add("--output", type=Path, required=True, metavar="FILE")
     add("--masks", action="store_true", help="add the input lane_valid, for lanes that are padded to a fixed size")
+    add_trust_flags(parser)
     return parser
 
 
@@ -120,7 +120,9 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"exporting needs more packages: pip install {' '.join(missing)}")
     if args.output.suffix.lower() != ".onnx":
         raise UserError(f"--output {args.output} must end in .onnx.")
-    predictor = Predictor.from_checkpoint(args.model_path, "cpu", shipped_only=args.shipped_only)
+    predictor = Predictor.from_checkpoint(
+        args.model_path, "cpu", shipped_only=args.shipped_only, trust_code=args.trust_code
+    )
     if not isinstance(predictor.net, Lanecast | Routecast):
         name = type(predictor.net).__name__
         raise UserError(f"{args.model_path} holds a {name}; only Lanecast and Routecast can be exported.")

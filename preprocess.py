@@ -23,7 +23,7 @@ def build_parser() -> ArgumentParser:
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
-    add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write this share of its streets as val")
+    add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write this share of it as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
     add_recording_flags(parser, "cut a scene every N steps; default: one a second")
     add = parser.add_argument_group("synthetic scenes").add_argument
@@ -31,7 +31,7 @@ def build_parser() -> ArgumentParser:
     add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
     add = parser.add_argument_group("output").add_argument
     add("--save_dir", type=Path, required=True, metavar="DIR", help="gets a folder for each split")
-    add("--overwrite", action="store_true", help="replace real scenes there by fewer, or by synthetic ones")
+    add("--overwrite", action="store_true", help="read every scene again, and replace whatever scenes are there")
     add("--workers", type=at_least(0), metavar="N", help="processes; default: one a core")
     add("--no_pbar", action="store_true", help="no progress bars")
     return parser
@@ -161,7 +161,7 @@ def main(argv: list[str] | None = None) -> int:
         if "train" not in sources:
             raise UserError(f"--set_aside divides a split named train, and there is only {some(sources)}.")
         sources = set_aside(sources["train"], args.set_aside, workers)
-    origin = some(path.resolve() for path in ([args.data_dir] if args.data_dir else args.tracks)) or None
+    origin = [str(path.resolve()) for path in ([args.data_dir] if args.data_dir else args.tracks)]
     for split, source in sources.items():  # so that a refusal leaves every split as it was
         check_folder(source, args.save_dir / split, args.overwrite, origin)
     status = 0
@@ -174,7 +174,7 @@ def main(argv: list[str] | None = None) -> int:
             print(f"broken: {message}", file=sys.stderr)
         counts = f"{folder}: {written.scenes} {find_spec(source.data_ver).name} scenes"
         if written.finished:
-            for note in getattr(source, "notes", []):
+            for note in [*getattr(source, "notes", []), *getattr(source, "gaps", [])]:
                 print(f"note: {note}")
             print(counts + (f"; {len(written.broken)} broken ones skipped" if written.broken else ""))
             continue

@@ -57,13 +57,15 @@ from tqdm import tqdm
 from data.batch import padded_to_few_sizes
 from data.scene import crop
 from evaluation.forecast import split_scenes
+from evaluation.report import SEEN_MARK
 from loader import Loader
-from loader.batches import Batches, RankBatch, Sampler, scene_store, seed_everything, share_cores, spec_of
+from loader.batches import Batches, RankBatch, Sampler, seed_everything, share_cores, spec_of
 from loader.construct import without_storage
 from loader.loader import is_trainable, unwrap
 from loader.predictor import Pipeline, autocast, run_network
 from loader.run import Logger, Run
 from loader.score import Validation, validated_agents
+from loader.seen import count_seen, fingerprint, trained_on
 from models.base import offers_terms
 from utils.devices import describe_device, tuned_for
 from utils.distributed import Ranks, StopRequest, join
@@ -297,6 +299,9 @@ class Trainer:
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
         settings |= {"train_batch_size": batch_size, "processes": ranks.size, "threads": torch.get_num_threads()}
         data = {split: fingerprint(s) for split, s in (train_sets | {"validation": self.val_set}).items()}
+        keys = ranks.on_main(lambda: trained_on(run.checkpoint, args.features_dir, train_sets.values()))
+        self.is_val_seen = args.train_on_val or ranks.on_main(lambda: count_seen(keys, self.val_set) > 0)
+        run.trained_on = torch.from_numpy(keys)
         run.open(loader, data, settings | {"device": ranks.device.type}, spec, warnings)
         self.monitor = Monitor(run.logger, ranks, SKIPS_IN_A_ROW[args.precision])
 
@@ -354,12 +359,15 @@ class Trainer:
                 return signal
             self.check_rank_metric(list(metrics))
             self.step.optimizer.scores.append(metrics[args.rank_metric])
-            run.logger.scalars("val", metrics, run.progress.step)
+            run.logger.scalars("val_seen" if self.is_val_seen else "val", metrics, run.progress.step)
             shown = [name for name in metrics if name in (*SHOWN, args.rank_metric)]
-            summary += "; val " + ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+            summary += f"; val {SEEN_MARK} " if self.is_val_seen else "; val "
+            summary += ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
         run.progress = run.progress.next_epoch()
         self.step.optimizer.set_epoch(done)
-        self.save(best=metrics is not None and run.record(metrics, args.rank_metric, self.higher_is_better))
+        self.save(
+            best=metrics is not None and run.record(metrics, args.rank_metric, self.higher_is_better, self.is_val_seen)
+        )
         run.logger.print(summary)
         return 0
 
@@ -368,7 +376,7 @@ class Trainer:
             batch_size, report = self.loader.setting("val_batch_size"), self.run.logger.print
             metrics = self.validation.run(net, batch_size, self.workers, self.bars, stop.anywhere, report)
             if self.ranks.is_main and not stop.here():
-                figures = sample_figures(net, self.val_set, self.ranks.device)
+                figures = sample_figures(net, self.validation, self.ranks.device)
                 self.run.logger.figures("val", figures, self.run.progress.step)
         return metrics
 
@@ -467,25 +475,20 @@ class Monitor:
 
 
 @torch.no_grad()
-def sample_figures(net: Any, dataset: Any, device: torch.device) -> dict[str, Any]:
+def sample_figures(net: Any, validation: Validation, device: torch.device) -> dict[str, Any]:
     """Draw a few scenes with their forecasts, if the data set has scenes and batches that can be drawn."""
     from evaluation.plot import draw  # Matplotlib is slow to load, and only rank 0 draws
 
-    store = scene_store(dataset)
+    store, batches = validation.store, validation.batches
     if store is None:
         return {}
-    stride = math.ceil(len(dataset) / FIGURES)
-    batch = dataset.collate_fn([dataset[index] for index in range(0, len(dataset), stride)])
+    batch = batches.take(list(range(0, len(batches), math.ceil(len(batches) / FIGURES)))).past
     figures = {}
     for number, forecast in enumerate(split_scenes(Pipeline(net, device)(batch))):
         if forecast.scene_id in store.positions and forecast.is_finite:
             scene = crop(store.find(forecast.scene_id), *(batch.spec or store.spec).horizon)
             figures[f"scene_{number}"] = draw(scene, [("", forecast)], inches=5)
     return figures
-
-
-def fingerprint(dataset: Any) -> str:
-    return f"{len(dataset)} scenes {getattr(getattr(dataset, 'store', None), 'fingerprint', '')}".strip()
 
 
 def dry_run(args: Namespace) -> None:
@@ -519,10 +522,19 @@ def main(argv: list[str] | None = None) -> int:
     with join(args.device) as ranks, closing(Run(args, ranks)) as run, StopRequest(ranks) as stop:
         loader = Loader(run.flags(), ranks.device, ranks.size > 1, ranks.size, ranks.device.index or 0, ranks.is_main)
         loader.set_checkpoint(run.checkpoint, run.checkpoint_path)
-        if signal := Trainer(args, ranks, loader, run).train(stop):
+        trainer = Trainer(args, ranks, loader, run)
+        if run.progress.epoch >= trainer.epochs:
+            if run.checkpoint_path != run.folder / "last.tar":
+                trainer.save()
+            run.logger.print(
+                f"nothing was left to train: {run.checkpoint_path} has done {run.progress.epoch} epochs, of "
+                f"{trainer.epochs}. Its weights are in {run.folder / 'last.tar'}. To train on, raise --train_epochs"
+            )
+        elif signal := trainer.train(stop):
             run.logger.print(f"stopped at step {run.progress.step}. To go on, add --resume --output_dir {run.folder}")
             return 128 + signal
-        run.logger.print(f"done: the checkpoints are in {run.folder}")
+        else:
+            run.logger.print(f"done: the checkpoints are in {run.folder}")
     return 0
 
 

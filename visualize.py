@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import SHIPPED_ONLY_HELP, SPLITS, add_recording_flags, at_least, new_parser, positive
+from utils.flags import SPLITS, add_recording_flags, add_trust_flags, at_least, new_parser, positive
 
 
 def build_parser() -> ArgumentParser:
@@ -21,7 +21,7 @@ def build_parser() -> ArgumentParser:
     add("--recording", metavar="ID", help="animate one of the features' recordings; or a log's folder, or a table")
     add = add_recording_flags(parser, "show every Nth scene; default: 100 at the most")
     add("--model_path", metavar="CKPT", help="forecast every agent with this, in place of --predictions")
-    add("--shipped_only", action="store_true", help=SHIPPED_ONLY_HELP)
+    add_trust_flags(parser)
     add = parser.add_argument_group("figure").add_argument
     add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
     add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")
@@ -45,9 +45,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from data.readers.tracks import with_pair_as_targets
-from data.recordings import RECORDINGS, read_recording
+from data.recordings import read_recording
 from data.scene import Scene, crop
 from data.store import Store
+from data.vocabulary import RECORDINGS
 from evaluation.metrics.displacement import Displacement
 from evaluation.plot import Panel, draw, save_recording, save_scene
 from evaluation.predictions import PredictionFile
@@ -56,6 +57,7 @@ from evaluation.split import Split, is_interactive, open_predictions
 from loader import Predictor
 from utils.errors import UserError, nearest, run_script
 from utils.files import atomic, file_name
+from utils.processes import keep_freed_memory
 
 SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 RECORDING_FRAMES = 100  # the most, unless --stride says otherwise
@@ -105,7 +107,9 @@ class TitledForecasts:
         self.files = [open_predictions(path) for path in args.predictions]
         self.predictor = None
         if args.model_path:
-            self.predictor = Predictor.from_checkpoint(args.model_path, shipped_only=args.shipped_only)
+            self.predictor = Predictor.from_checkpoint(
+                args.model_path, shipped_only=args.shipped_only, trust_code=args.trust_code
+            )
         paths = [Path(args.model_path)] if args.model_path else args.predictions
         self._titles = args.titles or ["/".join(path.parts[-2:]) for path in paths]
         if len(self._titles) != len(paths):
@@ -128,7 +132,7 @@ class TitledForecasts:
 def scenes_in_store(args: Namespace) -> dict[int, Scene]:
     """Read the scenes that were cut from a recording, by the step of their present."""
     store = Store(args.features_dir / args.mode)
-    if store.variant != RECORDINGS:
+    if not store.variant.startswith(RECORDINGS):
         raise UserError(f"{store.folder} was not cut from recordings. Name one of its scenes with --scene.")
     cities = store.column("city")
     scene_ids = store.column("id")[cities == args.recording]
@@ -190,6 +194,7 @@ def check_flags(args: Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     check_flags(args)
+    keep_freed_memory()
     options = {name: getattr(args, name) for name in _OPTIONS}
     (animate_recording if args.recording else draw_scenes)(args, TitledForecasts(args), options)
 

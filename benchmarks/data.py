@@ -349,8 +349,7 @@ def run_scripts(corpus: Corpus, folder: Path, count: int, device: str) -> dict[s
         "evaluate": measure(
             "eval.py",
             *common,
-            "--mode",
-            "train",
+            *("--mode", "train", "--allow_seen"),
             "--model_path",
             folder / "scale/last.tar",
             "--output_dir",

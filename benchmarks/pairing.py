@@ -51,9 +51,10 @@ def cluster(ends: Tensor, worlds: int) -> Tensor:
 def world_minfde(net: Routecast, scene: Scene) -> float:
     batch = batch_of([scene], "complete")
     out = net(net.pre_process(batch))
-    truth, _ = local_truth(out, batch)
-    worlds = cluster(draw_ends(out["mixture"], DRAWS), net.num_modes)
-    return float(length(worlds - truth[:, -1]).mean(1).min())
+    truth, valid = local_truth(out, batch)
+    stays = valid.all(1)
+    worlds = cluster(draw_ends(out["mixture"], DRAWS)[:, stays], net.num_modes)
+    return float(length(worlds - truth[stays, -1]).mean(1).min())
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -23,7 +23,7 @@ class LanecastAv1(Base):
         "weight_decay": 0.05,
         "grad_clip": 5.0,
         "scheduler": "cosine_warmup",
-        "per_step": True,
+        "per_step": "auto",
         "T_warmup": 0.5,
     }
     recipe = {"train_epoches": 100, "scenes_a_step": 64, "val_batch_size": 64, "val_interval": 20, "data_aug": True}

@@ -23,7 +23,7 @@ class RoutecastAv1(Base):
         "weight_decay": 0.2,
         "grad_clip": 5.0,
         "scheduler": "cosine_warmup",
-        "per_step": True,
+        "per_step": "auto",
         "T_warmup": 0.5,
     }
     recipe = {"train_epoches": 16, "scenes_a_step": 48, "val_batch_size": 32, "val_interval": 100, "data_aug": True}

@@ -53,7 +53,7 @@ class Batch:
     track_ids: tuple[tuple[str, ...], ...]
     origin: Tensor  # [scenes, 2] float64, in the city frame
     observed: Paths
-    future: Paths  # for the loss and the evaluator alone
+    future: Paths  # for the loss and the evaluator. Where a forecast is made, nothing in it is valid
     kind: Tensor  # [scenes, agents]
     role: Tensor  # [scenes, agents]
     ego: Tensor  # [scenes, agents]
@@ -116,6 +116,30 @@ class Batch:
         scene, agent = self.targets[first_target:last_target].unbind(1)
         values = map_leaves(cut, vars(self), is_leaf=is_whole)
         return self.changed(**values | {"targets": torch.stack([scene - start, agent], 1)})
+
+
+def blank_future(batch: Any) -> Any:
+    """Return a batch of any type with zeros in its field `future`, and under SIMPL's keys that end in `_FUT`."""
+
+    def blank(name: object, value: Any) -> Any:
+        if name == "future" or str(name).endswith("_FUT"):
+            return map_leaves(_zeros_like, value, ignore_keys=["time_s"])
+        return blank_future(value) if isinstance(batch, dict) else value
+
+    if isinstance(batch, list):
+        return [blank_future(item) for item in batch]
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
+        return type(batch)(*map(blank, batch._fields, batch))
+    if not isinstance(batch, dict) and "future" not in getattr(batch, "__dict__", {}):
+        return batch
+    batch = copy.copy(batch)
+    values = batch if isinstance(batch, dict) else vars(batch)
+    values.update({name: blank(name, value) for name, value in values.items()})
+    return batch
+
+
+def _zeros_like(value: Any) -> Any:
+    return torch.zeros_like(value) if isinstance(value, Tensor) else np.zeros_like(value)
 
 
 def is_target(batch: Batch) -> Tensor:

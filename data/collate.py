@@ -10,7 +10,8 @@ from torch import Tensor
 
 from data.batch import Batch, Paths, collate_maps
 from data.map_builder import links_of
-from data.scene import Scene, Tracks, select_agents
+from data.past import centred, targets_of
+from data.scene import Scene, Tracks
 from data.vocabulary import Role
 from utils.tensors import numbered, pad
 
@@ -24,7 +25,7 @@ class Sample(NamedTuple):
 
 def batch_of(scenes: Sequence[Scene], agents: str = "all") -> Batch:
     """Collate scenes. `agents` says whose futures are asked for."""
-    return collate([Sample(scene, select_agents(scene, agents)) for scene in scenes])
+    return collate([Sample(centred(scene), targets_of(scene, agents)) for scene in scenes])
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

@@ -11,8 +11,9 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from data.collate import Sample, collate
+from data.past import centred, targets_of
 from data.road_map import Link, Part, RoadMap
-from data.scene import Lanes, Scene, Tracks, crop, select_agents, window
+from data.scene import Lanes, Scene, Tracks, crop, window
 from data.store import Store
 from data.store.format import count_tokens
 from data.vocabulary import OTHER_SIDE, other_side
@@ -111,9 +112,10 @@ class SceneDataset(Dataset[Sample]):
 
     def sample(self, scene: Scene, random: np.random.Generator | None) -> Sample:
         """Crop one of the store's scenes and choose its targets. With `random` it is also augmented, if `aug` is on."""
+        scene = centred(scene)
         if not self.aug or random is None:
             scene = crop(scene, self.spec.obs_len, self.spec.pred_len)
-            return Sample(scene, select_agents(scene, self.agents))
+            return Sample(scene, targets_of(scene, self.agents))
         scene = self._augment(scene, random)
         return Sample(scene, self._draw_targets(scene, random))
 
@@ -130,7 +132,7 @@ class SceneDataset(Dataset[Sample]):
         return scene
 
     def _draw_targets(self, scene: Scene, random: np.random.Generator) -> np.ndarray:
-        targets = select_agents(scene, self.agents)
+        targets = targets_of(scene, self.agents)
         valid = scene.tracks.valid[targets]
         past, future = valid[:, : scene.obs_len], valid[:, scene.obs_len :]
         chance = future.mean(1) * np.minimum(2 * past.mean(1), 1) if self.thin_partial else future.any(1)

@@ -32,7 +32,7 @@ class Tracks:
 
     ids: np.ndarray  # [agents] of str
     kind: np.ndarray  # [agents] of Kind
-    role: np.ndarray  # [agents] of Role
+    role: np.ndarray  # [agents] of Role. It may come from the future, and past.py says what a model gets
     ego: np.ndarray  # [agents]; whether it is the vehicle that recorded the scene
     core: np.ndarray  # [agents]; whether a model that pays for every token should keep it
     valid: np.ndarray  # [agents, steps]; the values below are zero where False
@@ -155,6 +155,12 @@ class Scene:
         future = self.tracks.valid[:, self.obs_len :]
         return bool((future[0] if self.spec.agents == "focal" else future).any())
 
+    @property
+    def is_window(self) -> bool:
+        """Whether it was cut from a longer recording. Its id is then that recording's name, its `city`, and a step."""
+        recording, _, step = self.id.rpartition("-")
+        return recording == self.city != "" and step.isdecimal()
+
     def present_signals(self, step: int | None = None) -> np.ndarray:
         """Return each lane piece's last known `Signal`, [pieces], up to the present or to another `step`."""
         if self.lanes.signal is None:
@@ -199,7 +205,7 @@ class Scene:
 
 
 def select_agents(scene: Scene, agents: str) -> np.ndarray:
-    """Return the rows of the agents to predict. The focal agent is always the first.
+    """Return the rows of the agents whose forecasts are wanted. The focal agent is always the first.
 
     `scored` adds those that the data set scores, `complete` those that are seen at every step, and `all` both the
     scored agents and every other that is seen now.
@@ -216,7 +222,8 @@ def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str
         chosen |= seen_throughout(valid, obs_len)
     if agents == "all":
         chosen |= valid[:, obs_len - 1]
-    return np.flatnonzero(chosen)
+    rows = np.flatnonzero(chosen)
+    return rows if role[0] == Role.FOCAL.value else rows[np.argsort(role[rows] != Role.FOCAL.value, kind="stable")]
 
 
 def seen_throughout(valid: np.ndarray, obs_len: int) -> np.ndarray:
@@ -228,10 +235,10 @@ def seen_throughout(valid: np.ndarray, obs_len: int) -> np.ndarray:
 # --- Choosing which of a scene's steps a model sees ---
 
 
-def window(scene: Scene, first: int, spec: Spec) -> Scene:
-    """Cut `spec.steps` steps, starting from step `first`. Those that lie outside the scene are not valid."""
+def window(scene: Scene, first: int, spec: Spec, known_steps: int | None = None) -> Scene:
+    """Cut `spec.steps` steps from step `first` on. Any outside the scene, or its first `known_steps`, is not valid."""
     start = min(max(-first, 0), spec.steps)
-    stop = max(min(scene.spec.steps - first, spec.steps), start)
+    stop = max(min((known_steps or scene.spec.steps) - first, spec.steps), start)
     new, old = slice(start, stop), slice(start + first, stop + first)  # the steps that both have
 
     def moved(values: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ class Spec:
 
     has_signals: bool = False  # whether lane pieces have the states of their traffic signals
     interactive: bool = False  # whether the scored agents are a scene's pair of interest, and are judged together
+    names_targets: bool = False  # whether the source says beforehand which agents are scored, beside the focal one
 
     def __post_init__(self) -> None:
         for name in ("step_s", "piece_length_m", "collision_m"):
@@ -74,6 +75,11 @@ class Spec:
     @property
     def steps(self) -> int:
         return self.obs_len + self.pred_len
+
+    @property
+    def scores_who_stays(self) -> bool:
+        """Whether an agent is scored for being seen to the end, which a model must not be told."""
+        return self.agents != "focal" and not (self.names_targets or self.interactive)
 
     @property
     def class_names(self) -> list[str]:
@@ -158,7 +164,7 @@ ETH_UCY = Spec(
     modes=20,
     agents="scored",
     reader="data.readers.eth_ucy:EthUcyDownload",
-    metrics=(f"{_ERRORS}:SeparateDisplacement", _WORLDS),
+    metrics=(f"{_ERRORS}:SeparateDisplacement", _WORLDS, f"{_ERRORS}:WindowErrors"),
     collision_m=0.2,
     only_kind=Kind.PEDESTRIAN.value,
 )
@@ -175,6 +181,7 @@ WAYMO = Spec(
     piece_length_m=15.0,
     has_motion=True,
     has_signals=True,
+    names_targets=True,
     agent_types=("vehicle", "pedestrian", "cyclist", "other"),
     element_types=("FREEWAY", "SURFACE_STREET", "BIKE_LANE", "ROAD_EDGE_BOUNDARY", "ROAD_EDGE_MEDIAN"),
     mark_types=(  # in the order of Waymo's numbers, from 1
@@ -201,7 +208,7 @@ def find_spec(data_ver: DataSet | Mapping[str, Any]) -> Spec:
         return data_ver
     if isinstance(data_ver, Mapping):
         try:
-            return msgspec.convert(data_ver, Spec)
+            return msgspec.convert({"names_targets": data_ver.get("name") == WAYMO.name, **data_ver}, Spec)
         except msgspec.ValidationError as error:
             raise UserError(f"the description of the data set is not one that this release reads: {error}") from error
     if data_ver not in SPECS:

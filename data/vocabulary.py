@@ -7,6 +7,7 @@ from typing import NamedTuple
 STEP_S = 0.1  # Argoverse's step: the default of the functions that take a `step_s`
 PIECE_POINTS = 11
 SYNTHETIC_CITY = "synthetic"  # the city of a generated scene
+RECORDINGS, FOLD = "recordings", "fold "  # how the `variant` of a store of overlapping windows begins
 AGENT_CHOICES = ("focal", "scored", "complete", "all")
 
 

@@ -45,10 +45,10 @@ class Perturbation(nn.Module):
         self.control = nn.Parameter(line.lerp(control, (ACCELERATION_M_S2 / acceleration).clamp(max=1)[:, None, None]))
 
 
-def disturb(batch: Batch, offsets: Tensor) -> Batch:
-    """Move the focal agents' observed positions; their velocities and headings follow."""
+def disturb(batch: Batch, offsets: Tensor, agent: Tensor) -> Batch:
+    """Move one agent of each scene, [scenes], in its observed steps. Its velocities and headings follow."""
     past = batch.observed
-    focal = past.valid & (torch.arange(past.valid.shape[1], device=offsets.device) == 0)[:, None]
+    focal = past.valid & (torch.arange(past.valid.shape[1], device=offsets.device) == agent[:, None])[..., None]
     past = replace(past, xy=past.xy + offsets[:, None] * focal[..., None])
     if past.velocity is not None and past.heading is not None:
         step_s = batch.spec.step_s if batch.spec else STEP_S
@@ -61,7 +61,10 @@ def disturb(batch: Batch, offsets: Tensor) -> Batch:
 
 
 class Attack:
-    """Finds each scene's worst disturbance, `batch_size` scenes at a time. `pipeline` takes a batch to forecasts."""
+    """Finds each scene's worst disturbance, `batch_size` scenes at a time. `pipeline` takes a batch to forecasts.
+
+    It gets only a `batch` without futures. `labelled` has the same scenes with theirs, to measure the error by.
+    """
 
     def __init__(
         self, pipeline: nn.Module, obs_len: int, bound_m: float, batch_size: int, seed: int = 0, step_s: float = STEP_S
@@ -69,29 +72,30 @@ class Attack:
         self.pipeline, self.batch_size, self.seed = pipeline, batch_size, seed
         self.perturbation: Any = Perturbation(obs_len, bound_m, step_s)
 
-    def noise(self, batch: Batch) -> Batch:
+    def noise(self, batch: Batch, labelled: Batch) -> Batch:
         """Disturb a batch by the same size and smoothness as `worst`, in random directions."""
         self.perturbation.to(batch.origin.device).assign(self._random_control(batch))
-        return disturb(batch, self._offsets(batch).detach())
+        return disturb(batch, self._offsets(batch).detach(), labelled.role.argmin(1))
 
-    def worst(self, batch: Batch) -> Batch:
+    def worst(self, batch: Batch, labelled: Batch) -> Batch:
         """Disturb a batch so that its `minfde_k` is as high as can be found."""
         self.perturbation.to(batch.origin.device)
-        parts = batch.split(-(-len(batch) // self.batch_size))
-        return disturb(batch, dict_gather_v1([self._ascend(part) for part in parts], batch.origin.device))
+        parts = -(-len(batch) // self.batch_size)
+        offsets = list(map(self._ascend, batch.split(parts), labelled.split(parts)))
+        return disturb(batch, dict_gather_v1(offsets, batch.origin.device), labelled.role.argmin(1))
 
     @torch.enable_grad()
-    def _ascend(self, batch: Batch) -> Tensor:
+    def _ascend(self, batch: Batch, labelled: Batch) -> Tensor:
         """Return the offsets with the highest `minfde_k` that gradient ascent meets, starting from none at all."""
-        focal = torch.arange(len(batch), device=batch.origin.device)
-        batch = batch.changed(targets=torch.stack([focal, 0 * focal], 1), target_counts=(1,) * len(batch))
-        last = last_seen(batch.future.valid[:, 0])
-        truth = at_step(batch.future.xy[:, 0], last) + batch.origin
+        scene, focal = torch.arange(len(batch), device=batch.origin.device), labelled.role.argmin(1)
+        batch = batch.changed(targets=torch.stack([scene, focal], 1), target_counts=(1,) * len(batch))
+        last = last_seen(labelled.future.valid[scene, focal])
+        truth = at_step(labelled.future.xy[scene, focal], last) + labelled.origin
         self.perturbation.assign(torch.zeros(len(batch), _ORDER + 1, 2))
         best, highest = self._offsets(batch).detach(), torch.full_like(truth[:, 0], -1)
         for iteration in range(_ITERATIONS):
             offsets = self._offsets(batch)
-            errors = length(self.pipeline(disturb(batch, offsets))["xy"][focal, :, last] - truth[:, None])
+            errors = length(self.pipeline(disturb(batch, offsets, focal))["xy"][scene, :, last] - truth[:, None])
             lowest = errors.detach().amin(1)
             best = torch.where((lowest > highest)[:, None, None], offsets.detach(), best)
             highest = torch.fmax(highest, lowest)

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from evaluation.metrics.displacement import Av1Displacement, DrivableAreaCompliance, OffRoad, WorldErrors
+from evaluation.intervals import Groups, groups_of, interval, resampled_means
+from evaluation.metrics.displacement import Av1Displacement, DrivableAreaCompliance, OffRoad, WindowErrors, WorldErrors
 from evaluation.metrics.waymo import CELL_KEYS
-from evaluation.report import TOTALS_FILE, VERSION, SceneTotals, as_text, flat_metrics, read_totals, table
-from evaluation.scores import interval, resampled_means
+from evaluation.report import SEEN_MARK, TOTALS_FILE, VERSION, SceneTotals, as_text, flat_metrics, read_totals, table
 from utils.errors import UserError, nearest, some
 
 # --- One folder that eval.py wrote, read back ---
@@ -39,7 +39,9 @@ class Result:
     official_names: dict[str, str]
     ensemble: int  # how many members it has; 1 for a single model
     scenes: SceneTotals  # in the order of their ids
-    interactive: bool = False  # whether each scene's pair was judged together
+    interactive: bool  # whether each scene's pair was judged together
+    groups: Groups  # of those scenes, for the intervals
+    is_seen: bool  # whether the model had trained on them
 
 
 def read_result(folder: Path) -> Result:
@@ -52,6 +54,8 @@ def read_result(folder: Path) -> Result:
         if report["version"] > VERSION:
             raise UserError(f"{path} is of version {report['version']}, and this Lanecast reads {VERSION}. Upgrade it.")
         values = {name: float(value) for name, value in flat_metrics(report).items()}
+        scenes, data_set = _read_scenes(folder, report, values).in_order_of_id(), report.get("data_set", {})
+        steps = data_set.get("obs_len", 0) + data_set.get("pred_len", 0)
         return Result(
             folder=folder,
             k=report.get("k", _FIRST_RELEASES_K),
@@ -61,8 +65,10 @@ def read_result(folder: Path) -> Result:
             variants=list(report["compared"]),
             official_names=report.get("official_names", {}),
             ensemble=report.get("ensemble", 1),
-            scenes=_read_scenes(folder, report, values).in_order_of_id(),
-            interactive=report.get("data_set", {}).get("interactive", False),
+            scenes=scenes,
+            interactive=data_set.get("interactive", False),
+            groups=groups_of(scenes.scene_ids.tolist(), data_set.get("variant", ""), steps),
+            is_seen=bool(report.get("seen")),
         )
 
 
@@ -156,7 +162,8 @@ def _other_agents(first: Result, other: Result, metrics: Sequence[str]) -> str |
 
 
 _USUAL = {"minade_k", "minfde_k", "mr_k", "brier_fde_k", "world_minade", "world_minfde"}
-_SHIPPED = {*Av1Displacement.names, *WorldErrors.names, *OffRoad.names, *DrivableAreaCompliance.names}
+_SHIPPED = {*Av1Displacement.names, *OffRoad.names, *DrivableAreaCompliance.names}
+_SHIPPED |= {*WorldErrors.names, *WindowErrors.names}
 
 
 @dataclass(frozen=True)
@@ -212,6 +219,11 @@ class TableRow:
     group: str
     runs: int
     cells: list[TableCell]  # one a column
+    is_seen: bool  # whether any of its models had trained on the scenes
+
+    @property
+    def name(self) -> str:
+        return f"{self.group} {SEEN_MARK}" if self.is_seen else self.group
 
 
 @dataclass(frozen=True)
@@ -225,8 +237,9 @@ class Summary:
 def summarise(groups: Mapping[str, Sequence[Result]], columns: list[Column]) -> Summary:
     """Compute the numbers of a table. The results must be comparable."""
     keys = [column.key for column in columns]
-    drawn = {name: _drawn_means(runs, keys) for name, runs in groups.items()} if len(groups) > 1 else {}
     first = next(iter(groups))
+    any_run = groups[first][0]
+    drawn = {name: _drawn_means(runs, keys, any_run.groups) for name, runs in groups.items() if len(groups) > 1}
     rows = []
     for name, runs in groups.items():
         cells = []
@@ -237,10 +250,10 @@ def summarise(groups: Mapping[str, Sequence[Result]], columns: list[Column]) -> 
             if name != first:
                 difference = float(values.mean() - _values(groups[first], key).mean())
                 if key in drawn[name] and key in drawn[first]:
-                    bounds = interval(drawn[name][key] - drawn[first][key])
+                    _, counts = any_run.scenes.totals[key]
+                    bounds = interval(difference, drawn[name][key] - drawn[first][key], counts, any_run.groups)
             cells.append(TableCell(float(values.mean()), std, difference, bounds))
-        rows.append(TableRow(name, len(runs), cells))
-    any_run = groups[first][0]
+        rows.append(TableRow(name, len(runs), cells, any(run.is_seen for run in runs)))
     return Summary(columns, rows, len(any_run.scenes.scene_ids), any_run.k)
 
 
@@ -249,7 +262,7 @@ def _values(runs: Sequence[Result], key: str) -> np.ndarray:
     return np.array([run.values[key] for run in runs])
 
 
-def _drawn_means(runs: Sequence[Result], keys: Sequence[str]) -> dict[str, np.ndarray]:
+def _drawn_means(runs: Sequence[Result], keys: Sequence[str], scene_groups: Groups) -> dict[str, np.ndarray]:
     """Return each metric's mean over the runs, at each draw of the scenes: [draws].
 
     Every call draws the same scenes, which is what pairs one group with another.
@@ -258,7 +271,7 @@ def _drawn_means(runs: Sequence[Result], keys: Sequence[str]) -> dict[str, np.nd
     if not keys:
         return {}
     totals = [run.scenes.totals[key] for key in keys for run in runs]
-    means = resampled_means(totals).reshape(-1, len(keys), len(runs))  # [draws, metrics, runs]
+    means = resampled_means(totals, scene_groups).reshape(-1, len(keys), len(runs))  # [draws, metrics, runs]
     return dict(zip(keys, means.mean(2).T, strict=True))
 
 
@@ -325,7 +338,7 @@ def to_csv(summary: Summary) -> str:
     for row in summary.rows:
         means = [value for cell in row.cells for value in (cell.mean, cell.std)]
         differences = [value for cell in row.cells for value in (cell.difference, *(cell.interval or (None, None)))]
-        writer.writerow([as_text(row.group), row.runs, *means, *differences])
+        writer.writerow([as_text(row.name), row.runs, *means, *differences])
     return text.getvalue()
 
 
@@ -345,11 +358,11 @@ def _grid(
     means = []
     for row in summary.rows:
         cells = [_mean(cell, top, style, digits) for cell, top in zip(row.cells, best, strict=True)]
-        means.append([style.text(row.group), str(row.runs), *cells])
+        means.append([style.text(row.name), str(row.runs), *cells])
 
     differences = []
     for row in summary.rows[1:]:
-        name = f"{style.text(row.group)} {style.minus} {style.text(summary.rows[0].group)}"
+        name = f"{style.text(row.name)} {style.minus} {style.text(summary.rows[0].name)}"
         gaps = [style.signed(f"{cell.difference:+.{digits}f}") for cell in row.cells]
         intervals = [_interval(cell, style, digits) for cell in row.cells]
         if stacked:

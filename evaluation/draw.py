@@ -81,7 +81,7 @@ def choose_view(scene: Scene, forecasts: Sequence[Forecast], zoom: float, headin
 
 def has_worlds(forecast: Forecast) -> bool:
     """Whether a forecast ties several agents' modes together."""
-    return bool(forecast.joint) and len(forecast.track_ids) > 1
+    return forecast.joint and len(forecast.track_ids) > 1
 
 
 def heading(scene: Scene, agent: int, step: int) -> float:

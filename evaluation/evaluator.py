@@ -16,10 +16,10 @@ from evaluation.metrics.base import MISS_M, Metric
 from evaluation.metrics.displacement import DrivableAreaCompliance, OffRoad
 from evaluation.scores import Scores
 from evaluation.truth import Truth, truths_of
-from utils.classes import resolve_subclass
 from utils.errors import UserError
 from utils.settings import NotNegative
 from utils.tensors import to_device, to_ndarray
+from utils.trust import resolve_subclass
 
 
 @dataclass(frozen=True)

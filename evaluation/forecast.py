@@ -26,9 +26,7 @@ class Forecast:
     xy: np.ndarray  # [agents, modes, steps, 2]
     prob: np.ndarray  # [agents, modes]
     error_m: np.ndarray | None = None  # [agents, modes, steps]: how far off the model expects a point of the best mode
-    # Whether mode k of every agent is one world, whose probability they all share. None, for a forecast whose maker
-    # did not say, means that it is joint if the probabilities are shared.
-    joint: bool | None = None
+    joint: bool = False  # whether mode k of every agent is one world, whose probability they all share
 
     def __post_init__(self) -> None:
         if self.joint and (np.abs(self.prob - self.prob[:1]) > 0).any():  # NaN passes: it is reported as such
@@ -61,6 +59,11 @@ class Forecast:
         error_m = None if self.error_m is None else self.error_m[rows]
         return Forecast(self.scene_id, list(track_ids), self.xy[rows], self.prob[rows], error_m, self.joint)
 
+    def offered(self, track_ids: Sequence[str]) -> "Forecast":
+        """Keep those of these tracks that it has, in this order."""
+        own = set(self.track_ids)
+        return self if track_ids == self.track_ids else self.take([track for track in track_ids if track in own])
+
     def top(self, k: int) -> "Forecast":
         """Keep each agent's `k` most probable modes, in that order, with probabilities rescaled to sum to 1."""
         xy, prob = most_probable(self.xy, self.prob, k)
@@ -81,7 +84,7 @@ def most_probable(xy: np.ndarray, prob: np.ndarray, k: int) -> tuple[np.ndarray,
 Rows = dict[str, Any]  # one row a predicted agent, so that parts of a batch merge by concatenation
 
 
-def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool | None = None) -> Rows:
+def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool = False) -> Rows:
     """Return the forecasts of the batch's targets, or of those that the network offers, in the city frame.
 
     The focal agent leads each scene. `joint` is as in a `Forecast`.
@@ -102,7 +105,7 @@ def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool | None = Non
         "xy": post_out["agent_traj"][rows, ..., :2].double() + batch.origin[index[:, 0], None, None],
         "prob": prob / prob.sum(1, keepdim=True),
         "error_m": post_out["agent_error"][rows].double() if "agent_error" in post_out else None,
-        "joint": None if joint is None else [joint] * len(pairs),
+        "joint": [joint] * len(pairs),
     }
 
 
@@ -117,7 +120,7 @@ def split_scenes(rows: Rows) -> list[Forecast]:
             xy=xy[start:stop],
             prob=prob[start:stop],
             error_m=None if error_m is None else error_m[start:stop],
-            joint=rows["joint"][start] if rows.get("joint") else None,
+            joint=rows["joint"][start],
         )
         forecasts.append(forecast)
     return forecasts
@@ -136,26 +139,17 @@ def collide(a: np.ndarray, b: np.ndarray, collision_m: float) -> np.ndarray:
     return np.sqrt(np.fmin.reduce(dx * dx + dy * dy, -1)) < collision_m
 
 
-def are_worlds(prob: np.ndarray) -> bool:
-    """Whether all agents share their probabilities, which is how a multi-agent submission shows that it is joint."""
-    return bool((prob == prob[0]).all())
-
-
 def form_worlds(
-    xy: np.ndarray,
-    prob: np.ndarray,
-    count: int,
-    joint: bool | None,
-    collision_m: float,
+    xy: np.ndarray, prob: np.ndarray, count: int, joint: bool, collision_m: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Combine agents' modes into `count` worlds, the most probable first.
 
-    [agents, modes, steps, 2], [agents, modes] -> [agents, worlds, steps, 2], [worlds]. `joint` is as in a `Forecast`.
-    Otherwise agents are taken as independent, and a beam search keeps the worlds with the fewest collisions, and of
-    those the most probable. It is exact when no modes collide.
+    [agents, modes, steps, 2], [agents, modes] -> [agents, worlds, steps, 2], [worlds]. `joint` modes are worlds
+    already. Otherwise agents are taken as independent, and a beam search keeps the worlds with the fewest collisions,
+    and of those the most probable. It is exact when no modes collide.
     """
     xy, ranked = most_probable(xy, prob, count)
-    if len(xy) == 1 or (are_worlds(prob) if joint is None else joint):
+    if len(xy) == 1 or joint:
         return xy, ranked[0]
     surprise = -np.log(np.maximum(ranked, 1e-30))
     clashes = _clashes_with_earlier(xy, collision_m)
@@ -211,4 +205,4 @@ def ensemble(members: Sequence[Forecast], modes: int) -> Forecast:
     weight = torch.from_numpy(np.concatenate([m.prob / m.prob.sum(1, keepdims=True) for m in members], 1))
     shares, prob = cluster(xy[:, :, -1], weight, min(modes, weight.shape[1]))
     merged = torch.einsum("akm,amsc->aksc", shares, xy)  # agents, kept modes, members' modes, steps, coordinates
-    return Forecast(first.scene_id, shared, merged.numpy(), prob.numpy(), joint=False)
+    return Forecast(first.scene_id, shared, merged.numpy(), prob.numpy())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from data.scene import Scene, crop
+from data.vocabulary import Role
 from evaluation.draw import (
     MOST_WORLDS,
     POINTS_PER_INCH,
@@ -86,6 +87,7 @@ def draw(
     """
     if not (0 < zoom < math.inf and 0 < inches < math.inf and other_modes >= 0 and world_panels >= 0):
         raise UserError("zoom and inches must be above 0, and other_modes and world_panels at least 0.")
+    scene = _with_focal_first(scene, panels)
     drawings = _drawings(scene, panels or [("", None)], world_panels)
     forecasts = [drawing.forecast for drawing in drawings if drawing.forecast]
     view = view or choose_view(scene, forecasts, zoom, heading_up)
@@ -119,6 +121,13 @@ def plot(scene: Scene, forecasts: Forecast | Mapping[str, Forecast] | None = Non
     if by_title:  # a model may have a shorter horizon than its data set
         scene = crop(scene, scene.obs_len, max(forecast.xy.shape[2] for forecast in by_title.values()))
     return draw(scene, list(by_title.items()), **options)
+
+
+def _with_focal_first(scene: Scene, panels: Sequence[Panel]) -> Scene:
+    """Put the scored focal agent first. On ETH/UCY the first may be someone who leaves, and has no forecast."""
+    tracks = scene.tracks.take(np.argsort(scene.tracks.role != Role.FOCAL, kind="stable"))
+    is_predicted = all(tracks.ids[0] in forecast.track_ids for _, forecast in panels if forecast)
+    return replace(scene, tracks=tracks) if is_predicted else scene
 
 
 def _drawings(scene: Scene, panels: Sequence[Panel], world_panels: int) -> list[_Drawing]:

@@ -20,7 +20,7 @@ from data import limits
 from data.readers.files import read_batches, require_columns, truths, unpacked_bytes
 from data.spec import AV1, Spec
 from data.vocabulary import Horizon, Kind, Role
-from evaluation.forecast import FOCAL, Forecast, are_worlds
+from evaluation.forecast import FOCAL, Forecast
 from evaluation.truth import Truth
 from utils.errors import UserError, some
 from utils.files import atomic
@@ -195,7 +195,7 @@ _GROUP_ROWS = 1024
 _SUM_TOLERANCE = 0.01  # wide enough for probabilities that were rounded
 # What our own files say of themselves, in Parquet's metadata. Each key is optional.
 _JOINT, _DATA_SET, _OBS_LEN = b"lanecast_joint", b"lanecast_data_set", b"lanecast_obs_len"
-_INTERACTIVE = b"lanecast_interactive"
+_INTERACTIVE, _SEEN = b"lanecast_interactive", b"lanecast_seen"
 
 
 class PredictionFile(PathTable):
@@ -208,7 +208,9 @@ class PredictionFile(PathTable):
         super().__init__(path, COLUMNS)
         self.joint = {b"true": True, b"false": False}.get(self.metadata.get(_JOINT, b""))
         self.interactive = True if _INTERACTIVE in self.metadata else None  # as in a `Spec`; None if it does not say
+        self.seen = int(self.metadata.get(_SEEN, 0))  # how many of its scenes its model had trained on
         self.notes: list[str] = []  # on how it was read
+        self.read_as_worlds: dict[str, bool] = {}  # by scene with several tracks, if the file does not say
 
     def horizon(self, spec: Spec) -> Horizon:
         """Return the data set's horizon, unless the file says that it was made from a shorter one."""
@@ -235,8 +237,9 @@ class PredictionFile(PathTable):
         prob = np.array([np.append(p, np.zeros(len(modes) - len(p))) for _, p in tracks.values()])
         if not prob.any(1).all():
             raise UserError(f"{self.path}: the probabilities of a track in scene {scene_id} are all zero.")
-        # An official submission has no way to say that it is joint, but for its tracks' shared probabilities.
-        joint = len(prob) > 1 and are_worlds(prob) if self.joint is None else self.joint
+        joint = bool(self.joint)
+        if self.joint is None and len(prob) > 1:  # an official submission shows its worlds by their probabilities
+            joint = self.read_as_worlds[scene_id] = bool((prob == prob[0]).all())
         return Forecast(scene_id, [track or focal_id for track in tracks], xy, prob, joint=joint)
 
 
@@ -251,10 +254,10 @@ def _has_copies(paths: np.ndarray, prob: np.ndarray) -> bool:
 
 
 @contextmanager
-def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
-    """Yield a function that adds one forecast to a Parquet file."""
+def write_parquet(path: Path, spec: Spec | None = None, seen: int = 0) -> Iterator[Writer]:
+    """Yield a function that adds one forecast to a Parquet file. `seen` is as in a `PredictionFile`."""
     waiting: list[Forecast] = []
-    joint_values: set[bool | None] = set()
+    joint_values: set[bool] = set()
     rows = 0
 
     def flush() -> None:
@@ -268,7 +271,7 @@ def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
         nonlocal rows
         xy, prob = forecast.xy.copy(), forecast.prob.copy()  # which lets its batch go
         waiting.append(Forecast(forecast.scene_id, forecast.track_ids, xy, prob))
-        joint_values.add(forecast.joint)
+        joint_values.add(bool(forecast.joint))
         rows += forecast.prob.size
         if rows >= _GROUP_ROWS:
             flush()
@@ -279,14 +282,16 @@ def write_parquet(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
         metadata = {} if spec is None else {_DATA_SET: spec.name, _OBS_LEN: str(spec.obs_len)}
         if spec is not None and spec.interactive:
             metadata[_INTERACTIVE] = "true"
-        if joint_values in ({True}, {False}):
+        if seen:
+            metadata[_SEEN] = str(seen)
+        if len(joint_values) == 1:
             metadata[_JOINT] = str(joint_values.pop()).lower()
         writer.add_key_value_metadata(metadata)
 
 
 @contextmanager
-def write_predictions(path: Path, spec: Spec | None = None) -> Iterator[Writer]:
-    with atomic(path) as scratch, write_parquet(scratch, spec) as add:
+def write_predictions(path: Path, spec: Spec | None = None, seen: int = 0) -> Iterator[Writer]:
+    with atomic(path) as scratch, write_parquet(scratch, spec, seen) as add:
         yield add
 
 

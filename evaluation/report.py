@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from data.spec import AV1, AV2
 from data.vocabulary import Kind, Role
-from evaluation.scores import Scores, Totals, bootstrap_groups, differences, estimates
+from evaluation.intervals import bootstrap_each, differences, estimates, groups_of
+from evaluation.scores import Scores, Totals
 from evaluation.truth import MANOEUVRES
 from utils.errors import UserError
 from utils.files import atomic, write_json
@@ -41,28 +42,34 @@ OFFICIAL_NAMES = {
 
 
 VERSION = 1
-_GROUP_METRICS = ["minade_k", "minfde_k", "mr_k", "brier_fde_k", "off_road"]
-_GROUPS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOEUVRES}
+SEEN_MARK = "(seen in training)"
+_BREAK_DOWN_METRICS = ["minade_k", "minfde_k", "mr_k", "brier_fde_k", "off_road"]
+_BREAK_DOWNS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOEUVRES}
 _WORST_SCENES = 10
 
 
 def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, Any]) -> dict[str, Any]:
     """Assemble report.json. `others` are scores on the same scenes, and each gets its paired difference."""
+    groups = groups_of(scores.scene_ids, facts.get("data_set", {}).get("variant", ""), scores.spec.steps)
     report: dict[str, Any] = {
         "version": VERSION,
         "scenes": len(scores.scene_ids),
-        "agents": scores.agent_count,
+        "agents": int(scores.agents_by_scene.sum()),
         "k": scores.rules.k,
         "miss_m": scores.rules.miss_m,
-        "metrics": estimates(scores),
+        "metrics": estimates(scores, groups),
     }
+    if groups is not None:
+        report["groups"] = int(groups.max()) + 1
     official = OFFICIAL_NAMES.get(scores.data_ver, {})
     report["official_names"] = {ours: theirs for ours, theirs in official.items() if ours in report["metrics"]}
-    for column, labels in _GROUPS.items():
-        groups = {label: scores.totals(scores.column(column) == i, _GROUP_METRICS) for i, label in enumerate(labels)}
-        report[f"by_{column}"] = bootstrap_groups({label: totals for label, totals in groups.items() if totals})
+    for column, labels in _BREAK_DOWNS.items():
+        parts = {
+            label: scores.totals(scores.column(column) == i, _BREAK_DOWN_METRICS) for i, label in enumerate(labels)
+        }
+        report[f"by_{column}"] = bootstrap_each({label: totals for label, totals in parts.items() if totals}, groups)
     report["compared"] = {
-        label: {"metrics": estimates(other), "difference": differences(scores, other)}
+        label: {"metrics": estimates(other, groups), "difference": differences(scores, other, groups)}
         for label, other in others.items()
     }
     return report | {"worst": scores.worst(_WORST_SCENES), "unlabelled": scores.unlabelled} | facts
@@ -77,22 +84,25 @@ def format_report(report: dict[str, Any]) -> str:
         columns |= {label: other["metrics"], f"this minus {label}": other["difference"]}
     rows = [[name, *(cell(column.get(name)) for column in columns.values())] for name in _by_cell(report["metrics"])]
     rows += [[name, f"{value:.3f}", *[""] * (len(columns) - 1)] for name, value in report.get("evaluator", {}).items()]
-    header = [f"{report['scenes']} scenes", *columns]
+    mark = f" {SEEN_MARK}" if report.get("seen") else ""
+    header = [f"{report['scenes']} scenes{mark}", *columns]
     if official := report.get("official_names"):
         header.append("the official scorer's")
         rows = [[*row, official.get(row[0], "")] for row in rows]
     parts = [table([header, *rows])]
     parts[0] = f"{report['agents']} agents, each scored on its {report['k']} most probable modes\n{parts[0]}"
+    if "groups" in report:
+        parts[0] += f"\nThe scenes overlap, so the intervals are over {report['groups']} recordings or stretches."
     if "ensemble" in report:
         parts[0] = f"an ensemble of {report['ensemble']}\n{parts[0]}"
-    for column in _GROUPS:
+    for column in _BREAK_DOWNS:
         groups = report[f"by_{column}"]
-        names = [name for name in _GROUP_METRICS if any(name in group for group in groups.values())]
+        names = [name for name in _BREAK_DOWN_METRICS if any(name in group for group in groups.values())]
         rows = []
         for label, group in groups.items():
             agents = max(estimate["count"] for estimate in group.values())
             rows.append([label, str(agents), *(cell(group.get(name)) for name in names)])
-        parts.append(table([[f"by {column}", "agents", *names], *rows]))
+        parts.append(table([[f"by {column}{mark}", "agents", *names], *rows]))
     parts.append(
         table([["worst scenes", "final error"], *([name, f"{m:.2f} m"] for name, m in report["worst"].items())])
     )
@@ -125,7 +135,7 @@ def variant_key(label: str, name: str) -> str:
 
 def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     """Write metrics.json, report.json and scenes.csv."""
-    counts = {name: report[name] for name in ("scenes", "agents", "k")}
+    counts = {name: report[name] for name in ("scenes", "agents", "k", "seen") if name in report}
     write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
     names = scores.names
@@ -136,7 +146,7 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
         writer.writerow(["scenario_id", "track_id", "kind", "role", "manoeuvre", *names])
         for track, fact, row in zip(scores.track_ids, facts, values, strict=True):
             scene, kind, role, move = fact.tolist()
-            labels = [_GROUPS["kind"][kind], Role(role).name.lower(), MANOEUVRES[move]]
+            labels = [_BREAK_DOWNS["kind"][kind], Role(role).name.lower(), MANOEUVRES[move]]
             numbers = ["" if math.isnan(value) else value for value in row.tolist()]
             writer.writerow([as_text(scores.scene_ids[scene]), as_text(track), *labels, *numbers])
 

@@ -68,7 +68,9 @@ class ResultsFolder:
         """Yield a function that writes one scene's forecast. The files take their names if the block succeeds."""
         with ExitStack() as files:
             submit = self._submission and files.enter_context(self._submission.written_to(self.args.submission))
-            predict = self._predictions and files.enter_context(write_predictions(self._predictions, self.split.spec))
+            predict = self._predictions and files.enter_context(
+                write_predictions(self._predictions, self.split.spec, self.split.seen)
+            )
             bar = files.enter_context(tqdm(total=len(self.split.scene_ids), unit="scene", disable=self.args.no_pbar))
 
             def write(scene: ScoredScene) -> None:
@@ -90,6 +92,8 @@ class ResultsFolder:
         for name in _SCORE_FILES:  # they were about the predictions that these replace
             (self.folder / name).unlink(missing_ok=True)
 
+        if split.seen:
+            notes.append(f"the model has trained on {split.seen} of these scenes, so this is no score on unseen data")
         others = dict(accumulated.by_variant)
         scores = others.pop(MAIN, None)
         if scores and (unlabelled := scores.unlabelled):
@@ -98,7 +102,8 @@ class ResultsFolder:
             notes += scores.notes()
             rising = scores.higher_is_better
             rising += [variant_key(label, key) for label in others for key in rising] + list(higher_is_better)
-            about = {"data_set": self._describe_data(), "notes": notes, "left_out": split.left_out}
+            about: dict[str, Any] = {"data_set": self._describe_data(), "notes": notes, "left_out": split.left_out}
+            about |= {"seen": split.seen} if split.seen else {}
             report = build_report(scores, others, facts | about | {"higher_is_better": rising})
             totals = scores.headline()
             for label, other in others.items():

@@ -1,10 +1,9 @@
-"""Scoring a stream of forecasts, with 95% intervals. Only the metrics' rows are kept: a few numbers an agent."""
+"""Scoring a stream of forecasts. Only the metrics' rows are kept: a few numbers an agent."""
 
-import itertools
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -14,12 +13,13 @@ from data.spec import DataSet, find_spec
 from evaluation.forecast import Forecast
 from evaluation.metrics.base import MISS_M, AgentMetric, Metric, Resampler, Rules
 from evaluation.truth import MANOEUVRES, Truth, future_checksum, manoeuvre
-from utils.classes import resolve_subclass
 from utils.errors import UserError, some
+from utils.trust import resolve_subclass
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
-# What stands beside the metrics in scenes.csv, metrics.json and a run's history.
-_RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "loss", "epoch", "step", "best")
+# What stands beside the metrics in scenes.csv and metrics.json, and in a run's history.
+_RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "seen")
+_RESERVED_IN_HISTORY = ("loss", "epoch", "step", "best")
 
 
 class SceneRows(NamedTuple):
@@ -58,7 +58,7 @@ class Scores:
         self.metric_names = [name for metric in self.metrics for name in metric.names]
         if unnamed := [type(metric).__name__ for metric in self.metrics if not metric.names]:
             raise UserError(f"the metric {some(unnamed)} has no `names`. List the keys that it gives.")
-        taken = [*self.metric_names, *_RESERVED]
+        taken = [*self.metric_names, *_RESERVED, *_RESERVED_IN_HISTORY]
         if twice := {name for name in self.metric_names if taken.count(name) > 1}:
             raise UserError(f"a metric gives {some(sorted(twice))}, a name that is already in use. Rename it.")
         self.scene_ids: list[str] = []
@@ -175,9 +175,11 @@ class Scores:
         return {name: float(value) for metric in self.metrics for name, value in self.resampler(metric)(None).items()}
 
     @property
-    def agent_count(self) -> int:
-        """How many agents the headline metrics cover."""
-        return int(self.column("headline").sum()) or len(self.track_ids)
+    def agents_by_scene(self) -> np.ndarray:
+        """How many of each scene's agents the headline metrics cover: [scenes]."""
+        is_headline = self.column("headline") > 0
+        scene = self.column("scene").astype(int)
+        return np.bincount(scene[is_headline] if is_headline.any() else scene, minlength=len(self.scene_ids))
 
     def worst(self, count: int) -> dict[str, float]:
         """Return the scenes with the highest `minfde_k`, or `world_minfde` where the focal agents are unknown."""
@@ -307,95 +309,3 @@ class ScoreAccumulator:
                 f"--top_k {self._most_modes} scores them all"
             )
         return notes
-
-
-# --- 95% intervals, by the bootstrap. Whole scenes are drawn, since the agents of one are not independent ---
-
-
-RESAMPLES = 1000
-Estimates = dict[str, dict[str, float]]  # for each metric: its `mean` (the value itself), `low`, `high` and `count`
-_SCENES_DRAWN_AT_ONCE = 2**17  # over several resamples, which then share one matrix product
-_PERCENTILES = [2.5, 97.5]
-
-
-def bootstrap(totals: Totals) -> Estimates:
-    """Estimate metrics that are means, with their intervals, from each scene's sum and count."""
-    if not totals:
-        return {}
-    drawn = resampled_means(list(totals.values()))
-    return {
-        name: _estimate(sums.sum() / counts.sum(), *interval(drawn[:, place]), counts.sum())
-        for place, (name, (sums, counts)) in enumerate(totals.items())
-    }
-
-
-def bootstrap_groups(groups: Mapping[str, Totals]) -> dict[str, Estimates]:
-    """Run `bootstrap` on each group, with one round of draws for all."""
-    found = bootstrap({f"{label}/{name}": total for label in groups for name, total in groups[label].items()})
-    return {label: {name: found[f"{label}/{name}"] for name in totals} for label, totals in groups.items()}
-
-
-def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """Return each metric's mean in each resample, from its sums and counts, [scenes]: [resamples, metrics]."""
-    sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
-    means = []
-    for some_draws in _draws(sums.shape[1]):
-        times = some_draws.astype(np.float64)  # [draws, scenes]
-        with np.errstate(invalid="ignore"):  # a draw may miss a rare group
-            means.append(times @ sums.T / (times @ counts.T))
-    return np.concatenate(means)
-
-
-def interval(drawn: np.ndarray | Sequence[float]) -> tuple[float, float]:
-    """Return the bounds of the middle 95% of a value's resamples."""
-    low, high = np.nanpercentile(drawn, _PERCENTILES)
-    return float(low), float(high)
-
-
-def estimates(scores: Scores) -> Estimates:
-    """Estimate every headline metric, with its interval."""
-    found = bootstrap(scores.headline())
-    for metric in scores.metrics:
-        if not metric.is_mean:
-            found |= _resampled(scores.resampler(metric), scores)
-    return found
-
-
-def differences(ours: Scores, theirs: Scores) -> Estimates:
-    """Estimate ours minus theirs, paired by scene. Both have the same metrics and the same scenes."""
-
-    def difference(our_values: Resampler, their_values: Resampler, times: np.ndarray | None) -> dict[str, float]:
-        mine, other = our_values(times), their_values(times)
-        return {name: mine[name] - other[name] for name in mine if name in other}
-
-    mine, other = ours.headline(), theirs.headline()
-    found = bootstrap({name: (sums - other[name][0], counts) for name, (sums, counts) in mine.items() if name in other})
-    for our_metric, their_metric in zip(ours.metrics, theirs.metrics, strict=True):
-        if not our_metric.is_mean:
-            found |= _resampled(partial(difference, ours.resampler(our_metric), theirs.resampler(their_metric)), ours)
-    return found
-
-
-def _resampled(measure: Resampler, scores: Scores) -> Estimates:
-    """Estimate a metric that is not a mean, by reducing its rows again at each draw."""
-    drawn = defaultdict(list)
-    for times in itertools.chain.from_iterable(_draws(len(scores.scene_ids))):
-        for name, value in measure(times).items():
-            drawn[name].append(value)
-    found = {}
-    for name, value in measure(None).items():
-        found[name] = _estimate(value, *interval(drawn[name]), scores.agent_count)
-    return found
-
-
-def _draws(scenes: int) -> Iterator[np.ndarray]:
-    """Yield how often each scene is drawn in each resample, for several resamples at a time: [draws, scenes]."""
-    random = np.random.default_rng(0)
-    at_once = 1 + _SCENES_DRAWN_AT_ONCE // max(scenes, 1)
-    for done in range(0, RESAMPLES, at_once):
-        drawn = random.integers(scenes, size=(min(at_once, RESAMPLES - done), scenes))
-        yield np.array([np.bincount(resample, minlength=scenes) for resample in drawn])
-
-
-def _estimate(value: float, low: float, high: float, count: float) -> dict[str, float]:
-    return {"mean": float(value), "low": float(low), "high": float(high), "count": int(count)}

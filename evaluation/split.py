@@ -51,6 +51,7 @@ class Split:
         if self.spec != self.whole_spec:
             self.notes.append(f"these scores are for {self.spec}, which is shorter than the data set's own")
         self.left_out: dict[str, list[str]] = {}
+        self.seen = 0  # how many of the scenes the model has trained on
         if store:
             self.scene_ids = dict.fromkeys(store.positions)
             self.notes += store.gaps
@@ -136,7 +137,15 @@ def read_forecast(file: PredictionFile, truth: Truth) -> Forecast:
     forecast = file.forecast(truth.scene_id, truth.track_ids[0])
     if truth.track_ids[0] not in forecast.track_ids:
         raise UserError(f"{file.path} has no forecast for track {truth.track_ids[0]} of scene {truth.scene_id}.")
-    return forecast.take([track for track in truth.track_ids if track in forecast.track_ids])
+    return forecast.offered(truth.track_ids)
+
+
+def how_it_was_read(file: PredictionFile) -> list[str]:
+    """Return a note on a file that does not say whether it is joint, once its forecasts have been read."""
+    worlds, others = (list(file.read_as_worlds.values()).count(is_joint) for is_joint in (True, False))
+    ways = [f"{worlds} scenes as joint worlds, since their tracks share their probabilities"] if worlds else []
+    ways += [f"{others} scenes as marginal, each agent's modes apart"] if others else []
+    return [f"{file.path} does not say what its modes are. It was read with {', and '.join(ways)}"] if ways else []
 
 
 class FilePredictor:
@@ -158,7 +167,7 @@ class FilePredictor:
         note = (
             f"the official scorer would refuse {len(self._surplus)} tracks that are no targets: {some(self._surplus)}"
         )
-        return [note] if self._surplus else []
+        return ([note] if self._surplus else []) + [note for file in self.files for note in how_it_was_read(file)]
 
 
 def _not_targets(file: PredictionFile, truth: Truth) -> list[str]:

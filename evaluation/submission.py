@@ -11,9 +11,9 @@ import numpy as np
 from data.spec import Spec
 from evaluation.forecast import Forecast, form_worlds
 from evaluation.predictions import H5_NAME, VERSION, VERSION_KEY, PredictionFile, Writer, write_parquet
-from utils.classes import resolve_subclass
 from utils.errors import UserError, some
 from utils.files import atomic, writing
+from utils.trust import resolve_subclass
 
 _TIE_BREAK = 1e-10
 
@@ -64,6 +64,14 @@ class Submission:
 
 
 class _ArgoverseSubmission(Submission):
+    whole_splits: tuple[int, int]  # the scenes of the official val and test splits
+
+    def describe(self, info: Mapping[str, str], parameters: int | None) -> list[str]:
+        notes, count = super().describe(info, parameters), len(self.scene_ids)
+        if count not in self.whole_splits:
+            notes.append(f"the submission has {count:,} scenes, and the official test split {self.whole_splits[1]:,}")
+        return notes
+
     def validate(self, path: Path) -> None:
         """Check more strictly than the official code, which accepts NaN and a seventh mode."""
         file = PredictionFile(path)
@@ -91,6 +99,7 @@ class _ArgoverseSubmission(Submission):
 
 class Av1Submission(_ArgoverseSubmission):
     suffixes = (".h5", ".hdf5")
+    whole_splits = (39_472, 78_143)
 
     def __init__(self, spec: Spec, scene_ids: Collection[str]) -> None:
         super().__init__(spec, scene_ids)
@@ -121,6 +130,7 @@ class Av1Submission(_ArgoverseSubmission):
 
 class Av2Submission(_ArgoverseSubmission):
     suffixes = (".parquet",)
+    whole_splits = (24_988, 24_984)
     multi_agent = True
 
     @contextmanager

@@ -3,6 +3,7 @@
 The order depends on the seed and the epoch alone, and a scene's augmentation on those and the scene's index.
 """
 
+import copy
 import io
 import math
 import os
@@ -11,7 +12,7 @@ import random
 import signal
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -152,6 +153,12 @@ def seed_everything(*keys: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
+def random_state(device: torch.device) -> bytes:
+    """Return the state of the global generators, which changes whenever anything is drawn."""
+    of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps([random.getstate(), np.random.get_state(), *(state.numpy() for state in of_torch)])
+
+
 def share_cores(ranks: Ranks, workers: int | None) -> int:
     """Divide this process's cores between its threads and its data workers. Returns the number of workers."""
     keep_freed_memory()
@@ -170,12 +177,28 @@ def spec_of(dataset: Any) -> Spec | None:
     return next((spec for spec in candidates if isinstance(spec, Spec)), None)
 
 
+def without_futures(dataset: Any) -> Any:
+    """Copy a data set, with a store whose scenes end at the present. One that has no store is returned as it is."""
+    if not isinstance(getattr(dataset, "store", None), Store):
+        return dataset
+    other = copy.copy(dataset)
+    caches = {name: copy.copy(value) for name, value in vars(dataset).items() if isinstance(value, dict | list)}
+    vars(other).update(caches, store=dataset.store.without_futures())
+    return other
+
+
+def example_batch(dataset: Any) -> Any:
+    """Collate the first scene, to see what the batches are. No future is read, which a cache might keep."""
+    dataset = without_futures(dataset)
+    return dataset.collate_fn([dataset[0]])
+
+
 def scene_store(dataset: Any) -> Store | None:
     """Return a data set's store, if its batches are a `Batch` of those scenes. Its forecasts can then be written."""
     store = getattr(dataset, "store", None)
     if not isinstance(store, Store):
         return None
-    batch = dataset.collate_fn([dataset[0]])
+    batch = example_batch(dataset)
     return store if isinstance(batch, Batch) and batch.ids[0] in store.positions else None
 
 
@@ -258,6 +281,13 @@ def from_workers(dataset: Dataset[Any], keys: Iterable[Any], workers: int) -> It
         items: Any = iter(loader)
     try:
         yield map(partial(unpack, blocks=deque(maxlen=_BLOCKS * workers)), items)
+    except (RuntimeError, OSError) as error:  # PyTorch reports a worker's death wherever this process happens to be
+        if all(worker.is_alive() for worker in items._workers):
+            raise
+        raise UserError(
+            "a data worker was killed, most often for want of memory or of shared memory. Give fewer --workers, or "
+            "--workers 0. In Docker, raise --shm-size."
+        ) from error
     finally:
         items._shutdown_workers()
         for worker in items._workers:
@@ -295,7 +325,7 @@ _ALIGNMENT = 64  # bytes, as for any new tensor
 
 class Parcel(NamedTuple):
     pickled: bytes  # everything but the tensors' values
-    block: Tensor  # those, as bytes
+    block: Tensor | np.ndarray  # those, as bytes: in shared memory, or if that is full, in a plain array
 
 
 class _Slot(NamedTuple):
@@ -340,16 +370,18 @@ def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
     packer.dump(item)
     is_reused = len(blocks) == blocks.maxlen and len(blocks[0]) >= packer.size
     roomy = packer.size + packer.size // 4 + _ALIGNMENT
-    blocks.append(blocks[0] if is_reused else torch.empty(roomy, dtype=torch.uint8).share_memory_())
+    block = blocks[0] if is_reused else torch.empty(roomy, dtype=torch.uint8)
+    with suppress(RuntimeError):  # /dev/shm is full, as Docker's 64 MB soon are
+        blocks.append(block.share_memory_())
     for slot, tensor in packer.tensors:
-        slot.within(blocks[-1].numpy()).copy_(tensor)
-    return Parcel(file.getvalue(), blocks[-1][: packer.size])
+        slot.within(block.numpy()).copy_(tensor)
+    return Parcel(file.getvalue(), block[: packer.size] if block.is_shared() else block[: packer.size].numpy())
 
 
-def unpack(parcel: Parcel, blocks: deque[Tensor]) -> Any:
+def unpack(parcel: Parcel, blocks: deque[Any]) -> Any:
     """Copy an item out of its block. The latest `blocks` are kept, so that PyTorch need not map them again."""
     blocks.append(parcel.block)
-    return _Unpacker(parcel.pickled, parcel.block.numpy().copy()).load()
+    return _Unpacker(parcel.pickled, np.asarray(parcel.block).copy()).load()
 
 
 def _is_plain_tensor(value: Any) -> bool:

@@ -3,7 +3,8 @@
 import ast
 import importlib
 import inspect
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -16,10 +17,19 @@ from data.dataset import DatasetSettings
 from data.shared_keys import SharedKeys
 from evaluation.evaluator import EvalSettings
 from utils.checkpoint import Checkpoint, plain
-from utils.classes import PREFIX, ROOT, current_name, find_module, load_file, resolve_class, resolve_stored
+from utils.classes import PREFIX, ROOT, current_name, find_module, load_file, resolve_class
 from utils.errors import UserError, nearest, some
-from utils.optimizer import OPT_CLASS_KEYS, OptSettings, find_opt_class, is_pytorchs, names_a_class
+from utils.optimizer import (
+    OPT_CLASS_KEYS,
+    OPTIMISERS,
+    OptSettings,
+    find_opt_class,
+    is_pytorchs,
+    moves_per_step,
+    names_a_class,
+)
 from utils.settings import Settings, Size
+from utils.trust import UntrustedCode, remember, resolve_stored
 
 _ENGINE = (f"{PREFIX}loader.", f"{PREFIX}utils.gather")  # it runs the parts, and is none of them
 
@@ -107,7 +117,7 @@ class Config:
     sections: dict[str, dict[str, Any]]
     recipe: dict[str, Any] = field(default_factory=dict)
     folder: str | None = None  # of a user's config, where its classes are looked for first
-    stored_classes: frozenset[str] = frozenset()  # the sections, or "opt.key"s, whose class only a checkpoint named
+    stored_in: str | None = None  # the checkpoint that it comes from, if the user did not name it
 
     def __post_init__(self) -> None:
         """Give each class that has moved its present name, so that an older config runs, and compares as the same."""
@@ -145,6 +155,8 @@ class Config:
         for section, key in CLASS_KEYS.items():
             if key not in sections[section]:
                 raise UserError(f"get_{section}_cfg of {source} lacks the key {key!r}, a 'module:Class'.")
+        if sections["opt"].get("per_step") == "auto":
+            sections["opt"]["per_step"] = moves_per_step(sections["opt"].get("scheduler"))
         folder = Path(module.__file__ or ".").resolve().parent
         return Config(sections, recipe, None if folder == ROOT / "config" else str(folder))
 
@@ -158,8 +170,7 @@ class Config:
         lacking += [f"{section}.{key}" for section, key in CLASS_KEYS.items() if key not in sections.get(section, {})]
         if lacking:
             raise UserError(f"the config in {name} lacks {some(lacking)}. Name a whole one with --adv_cfg_path.")
-        stored_classes = frozenset([*CLASS_KEYS, *(f"opt.{key}" for key in OPT_CLASS_KEYS)])
-        return Config(deepcopy(sections), checkpoint.get("recipe", {}), checkpoint.get("config_folder"), stored_classes)
+        return Config(deepcopy(sections), checkpoint.get("recipe", {}), checkpoint.get("config_folder"), str(name))
 
     def stored(self) -> dict[str, Any]:
         return plain({"config": self.sections, "recipe": self.recipe, "config_folder": self.folder})
@@ -171,7 +182,8 @@ class Config:
         """List every "module:Class" in the config, but for PyTorch's own optimisers and schedulers."""
         of_parts = [self.sections[section][key] for section, key in CLASS_KEYS.items()]
         of_opt = [self.sections["opt"][key] for key in self.opt_class_keys()]
-        extra_metrics = EvalSettings.read(self.sections["eval"]).extra_metrics
+        metrics = self.sections["eval"].get("extra_metrics")
+        extra_metrics = metrics if isinstance(metrics, list | tuple) else ()  # anything else is refused when it is read
         return [*of_parts, *(name for name in of_opt if not is_pytorchs(name)), *extra_metrics]
 
     def opt_class_keys(self) -> list[str]:
@@ -179,25 +191,30 @@ class Config:
         return [key for key in OPT_CLASS_KEYS if names_a_class(self.sections["opt"].get(key))]
 
     def opt_class(self, key: str) -> type:
-        resolve = resolve_stored if f"opt.{key}" in self.stored_classes else resolve_class
-        return find_opt_class(key, self.sections["opt"][key], lambda reference: resolve(reference, self.folder))
+        return find_opt_class(key, self.sections["opt"][key], self._resolve)
+
+    def _resolve(self, reference: object) -> type:
+        return (resolve_stored if self.stored_in else resolve_class)(reference, self.folder)
 
     def named_class(self, section: str, check_role: bool = False) -> type:
         """Import a section's class. One that only a checkpoint has named always has its role checked."""
-        role, is_stored = ROLES[section], section in self.stored_classes
+        role = ROLES[section]
         reference = self.sections[section][role.key]
         try:
-            found = (resolve_stored if is_stored else resolve_class)(reference, self.folder)
-            if is_stored or check_role:
+            found = self._resolve(reference)
+            if self.stored_in or check_role:
                 role.require(found)
         except UserError as error:
             advice = _TO_OUR_EVALUATOR if section == "eval" and isinstance(error.__cause__, ImportError) else ""
-            raise UserError(f"{section}.{role.key} is {reference!r}: {error}{advice}") from error
+            place = f"in {self.stored_in}, " if self.stored_in else ""
+            raise type(error)(f"{place}{section}.{role.key} is {reference!r}: {error}{advice}") from error
         return found
 
     def class_if_found(self, section: str) -> type | None:
         try:
             return self.named_class(section)
+        except UntrustedCode:
+            raise
         except UserError:
             return None
 
@@ -213,7 +230,7 @@ class Config:
     def overridden(self, settings: Iterable[str]) -> "Config":
         """Apply `section.key=value`. A key that starts with `g_` changes in every section."""
         config = replace(self, sections=deepcopy(self.sections))
-        sections = config.sections
+        sections, given = config.sections, set()
         for setting in settings:
             name, equals, text = setting.partition("=")
             if not equals:
@@ -228,9 +245,15 @@ class Config:
             value = _parse(name, text, values[key])
             for changed in sections if key.startswith("g_") else [section]:
                 sections[changed][key] = value
-            named_anew = section if key == CLASS_KEYS.get(section) else name
-            config = replace(config, stored_classes=config.stored_classes - {named_anew})
-        return config
+            given.add(name)
+            if key in (CLASS_KEYS.get(section), *OPT_CLASS_KEYS, "extra_metrics"):
+                for reference in value if isinstance(value, list | tuple) else [value]:
+                    remember(reference)  # not in a checkpoint's folder, which the user has not named
+        opt, scheduler_before = sections["opt"], self.sections["opt"].get("scheduler")
+        is_inherited = "opt.per_step" not in given and opt.get("per_step") is True and moves_per_step(scheduler_before)
+        if is_inherited:  # so it was meant for another schedule
+            opt["per_step"] = moves_per_step(opt.get("scheduler"))
+        return replace(config)  # which gives moved classes their present names
 
     def differences(self, saved: "Config") -> list[str]:
         """Describe each key that differs from `saved`. One that is left at its default is no difference."""
@@ -260,53 +283,52 @@ def _parse(name: str, text: str, old: Any) -> Any:
     return value
 
 
-# --- Checks before a run starts. A wrong value is refused, and a key without effect gets a warning ---
+# --- Checks before a run starts ---
 
 
 _SHARED_KEYS = [field.name for field in fields(SharedKeys)]
 _SET_BY_THE_LOADER = ("dir", "mode", "obs_len", "pred_len", "verbose", "aug")  # arguments of a data set
+_SIMPLS_UNREAD_KEY = ("init_weights", False)  # its own config has this, and here the weights start so in any case
 
 
-def check_config(config: Config, sections: Iterable[str]) -> list[str]:
-    """Refuse a value of the wrong type or range, and a class that does not fit its role. Returns the warnings."""
-    warnings = []
-    keys_read = set(_SHARED_KEYS)
-    has_own_part = False
+def check_config(config: Config, sections: Collection[str], given: Collection[str] = ()) -> list[str]:
+    """Refuse a wrong value, a class that does not fit its role, and a key that nothing reads. Returns the warnings.
+
+    Those are about keys that the other values leave idle, as a base config's often are. One that --set has `given` is
+    refused too. A checkpoint may have been trained with any key, so its config only gets warnings.
+    """
+    records: dict[str, type[Settings]] = {}
+    also_known: dict[str, list[str]] = defaultdict(list)
     for section in sections:
-        values = config.sections[section]
-        if section == "opt":
-            warnings += _check(OptSettings, values, [])
-            continue
-        build = config.named_class(section, check_role=True)
-        parameters = list(inspect.signature(build).parameters) if section == "dataset" else []
-        if "settings_type" in vars(build):
-            arguments = [name for name in parameters if name not in _SET_BY_THE_LOADER]
-            record = vars(build)["settings_type"]
-            warnings += _check(record, values, [CLASS_KEYS[section], *arguments])
-            keys_read |= {field.name for field in fields(record)}
-            continue
+        build = None if section == "opt" else config.named_class(section, check_role=True)
         # A user's class may read any key, and give one of ours another meaning. Its values are left to its constructor.
-        has_own_part = True
-        if section == "dataset" and hasattr(build, "settings_type"):
-            warnings += _keys_not_passed(values, parameters)
-    if not has_own_part:
-        warnings += _check_shared_keys(config, keys_read)
-    return warnings + _check(Recipe, config.recipe, [])
+        if record := OptSettings if build is None else vars(build).get("settings_type"):
+            records[section] = record
+        if build is not None:
+            arguments = inspect.signature(build).parameters if section == "dataset" else ()
+            also_known[section] = [CLASS_KEYS[section], *(name for name in arguments if name not in _SET_BY_THE_LOADER)]
+    is_all_ours = len(records) == len(SECTIONS)
+
+    unread, idle = [], {}
+    for section, record in (records | {"recipe": Recipe}).items():
+        values = config.recipe if section == "recipe" else config.sections[section]
+        known = [field.name for field in fields(record)] + also_known[section]
+        for key, reason in record.read(values).idle_keys().items():
+            if plain(values.get(key)) not in (None, record.defaults()[key]):
+                idle[f"{section}.{key}"] = f"{section}.{key} has no effect, since {reason}."
+        for key in values:
+            if key not in known and not str(key).startswith("g_") and (key, values[key]) != _SIMPLS_UNREAD_KEY:
+                unread.append(f"nothing reads the key {section}.{key}. {_advice(section, str(key), known)}".strip())
+    if is_all_ours:
+        unread += _check_shared_keys(config, {field.name for record in records.values() for field in fields(record)})
+    if faults := [idle[key] for key in idle if key in given] + ([] if config.stored_in else unread):
+        raise UserError(" ".join(faults))
+    return unread + list(idle.values())
 
 
-def _check(record: type[Settings], values: dict[str, Any], also_known: list[str]) -> list[str]:
-    settings = record.read(values)
-    known = [field.name for field in fields(record)] + also_known
-    unread = [str(key) for key in values if key not in known and not str(key).startswith("g_")]
-    warnings = [f"nothing reads the key {record.section}.{key}. {_advice(key, known)}".strip() for key in unread]
-    defaults = record.defaults()
-    for key, reason in settings.idle_keys().items():
-        if plain(values.get(key)) not in (None, defaults[key]):
-            warnings.append(f"{record.section}.{key} has no effect, since {reason}.")
-    return warnings
-
-
-def _advice(key: str, known: list[str]) -> str:
+def _advice(section: str, key: str, known: list[str]) -> str:
+    if section == "opt" and any(key in inspect.signature(build).parameters for build in OPTIMISERS.values()):
+        return "Did you mean init_lr?" if key == "lr" else f"It belongs in opt.opt_args, as {{{key!r}: ...}}."
     others = [name for name in known if name not in CLASS_KEYS.values()]
     return nearest(key, others) if others else ""
 
@@ -319,13 +341,5 @@ def _check_shared_keys(config: Config, keys_read: set[str]) -> list[str]:
         if of_dataset != of_net and key in config.sections["net"]:
             raise UserError(f"dataset.{key} is {of_dataset}, but net.{key} is {of_net}. Give both the same.")
     keys = {str(key) for values in config.sections.values() for key in values}
-    unread = sorted(key for key in keys - keys_read if key.startswith("g_"))
+    unread = sorted(key for key in keys - keys_read - set(_SHARED_KEYS) if key.startswith("g_"))
     return [f"nothing reads the key {key}. {nearest(key, _SHARED_KEYS)}" for key in unread]
-
-
-def _keys_not_passed(values: dict[str, Any], parameters: list[str]) -> list[str]:
-    """Warn of changed keys that a subclass of our data set does not get, as its constructor omits them."""
-    defaults = DatasetSettings.defaults()
-    changed = [key for key in defaults if plain(values.get(key, defaults[key])) != defaults[key]]
-    lost = [key for key in changed if key not in (*parameters, "whole_map")]  # the loader itself sees to the map
-    return [f"dataset.{key} does not reach {values['dataset']}, whose constructor does not name it." for key in lost]

@@ -15,24 +15,24 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
-from data.dataset import SceneDataset, SceneList
+from data.dataset import DatasetSettings, SceneDataset, SceneList
 from data.shared_keys import SharedKeys
 from data.spec import SPECS, Spec, find_spec
 from data.store import Store
 from evaluation.evaluator import TrajPredictionEvaluator
 from loader.config import SECTIONS, Config, check_config
-from loader.published import config_for, warn_of_differences
+from loader.published import config_for, simpl_curve, warn_of_differences
 from models.base import Forecaster
-from utils.checkpoint import Checkpoint, Fit, check_weights, fit_of, load_checkpoint
-from utils.classes import require_shipped
+from utils.checkpoint import Checkpoint, Fit, check_weights, fit_of, load_checkpoint, plain
 from utils.distributed import synchronise_batch_norm
 from utils.errors import UserError, nearest
 from utils.flags import RECIPE_DEFAULTS, SPLITS
 from utils.optimizer import Optimizer, RunPlan, matches, matching_parameters
+from utils.trust import allow, remember, require_shipped
 
 _OPTIONAL_ARGS: dict[str, Any] = {
     **dict.fromkeys(("adv_cfg_path", "features_dir", "mode", *RECIPE_DEFAULTS)),
-    **dict.fromkeys(("partial_weights", "shipped_only"), False),
+    **dict.fromkeys(("partial_weights", "shipped_only", "trust_code"), False),
     **dict.fromkeys(("set", "freeze"), ()),
 }
 
@@ -42,7 +42,7 @@ class Loader:
 
     `args` needs `adv_cfg_path`, `features_dir`, `mode` and `data_aug`; other flags of train.py are optional. Without an
     `adv_cfg_path`, the config is that of the checkpoint given to `set_resume`, or the one that it is recognised as.
-    With `shipped_only`, a checkpoint or a store may name none but Lanecast's own classes.
+    `utils/trust.py` says which classes a checkpoint or a store may name, and what `trust_code` changes.
     """
 
     def __init__(
@@ -64,12 +64,21 @@ class Loader:
 
     @cached_property
     def config(self) -> Config:
-        if not self.args.adv_cfg_path:
-            return self._checkpoints_config().overridden(self.args.set)
-        config = Config.load(self.args.adv_cfg_path).overridden(self.args.set)
+        config = Config.load(self.args.adv_cfg_path) if self.args.adv_cfg_path else self._checkpoints_config()
+        config = config.overridden(self.args.set)
+        for name in config.class_names() if self.args.trust_code or not config.stored_in else ():
+            (allow if config.stored_in else remember)(name, config.folder)
         if self.checkpoint is not None and not self.args.partial_weights:
-            warn_of_differences(self.checkpoint, self.checkpoint_path, config)
+            if not config.stored_in:
+                warn_of_differences(self.checkpoint, self.checkpoint_path, config)
+            if "net.param_out" not in self._keys_given and (curve := simpl_curve(self.checkpoint, config)):
+                self.print(f"note: net.param_out is {curve!r}, with which {self.checkpoint_path} continues a drive")
+                config.sections["net"]["param_out"] = curve
         return config
+
+    @property
+    def _keys_given(self) -> set[str]:
+        return {setting.partition("=")[0] for setting in self.args.set}
 
     def _checkpoints_config(self) -> Config:
         if self.checkpoint is None:
@@ -81,7 +90,7 @@ class Loader:
             self.print(f"note: {self.checkpoint_path} is read as {name}, which its weights' names and shapes fit")
         if self.args.shipped_only:
             config = replace(config, folder=None)
-            self._require_shipped(config.class_names(), self.checkpoint_path)
+        self.admit(config.class_names(), config.folder, self.checkpoint_path)
         return config
 
     @cached_property
@@ -91,14 +100,18 @@ class Loader:
         trained_on = find_spec(stored) if stored else None
         cfg, name = self.config["net"], self.config["eval"].get("data_ver")
         if trained_on is not None:  # it settles what a config of the user's own leaves out
-            self._require_shipped(trained_on.class_names, self.checkpoint_path)
+            self.admit(trained_on.class_names, None, self.checkpoint_path)
             cfg.setdefault("g_step_s", trained_on.step_s)
             name = name or trained_on.name
         return SharedKeys.read(cfg).spec(str(name or "a data set with no name"), trained_on)
 
-    def _require_shipped(self, class_names: list[Any], named_by: object) -> None:
-        for name in class_names if self.args.shipped_only else ():
-            require_shipped(name, named_by)
+    def admit(self, class_names: list[Any], folder: str | None, named_by: object) -> None:
+        """Apply `shipped_only` and `trust_code` to the classes that a stored file names. `folder` is the config's."""
+        for name in class_names:
+            if self.args.shipped_only:
+                require_shipped(name, named_by)
+            for place in (folder, None) if self.args.trust_code else ():
+                allow(name, place)
 
     @property
     def reads_whole_map(self) -> bool:
@@ -107,8 +120,8 @@ class Loader:
         return bool(self.config["dataset"].get("whole_map") or getattr(network, "whole_map", False))
 
     def check_config(self, sections: Sequence[str] = SECTIONS) -> list[str]:
-        """Refuse a wrong value before a run starts. Prints a warning for each idle key, and returns those."""
-        warnings = check_config(self.config, sections)
+        """Refuse a wrong key or value before a run starts. Prints a warning for each idle key, and returns those."""
+        warnings = check_config(self.config, sections, self._keys_given)
         for name in RECIPE_DEFAULTS:
             self.setting(name)
         self._check_data_ver()
@@ -159,6 +172,7 @@ class Loader:
         return str(self.config["net"]["network"]).rpartition(":")[2]
 
     def load(self) -> tuple[Any, Any, Any, Optimizer, Any]:
+        self.check_config()
         dataset, model = self.get_dataset(), self.get_model()
         return dataset, model, self.get_loss_fn(), self.get_optimizer(model), self.get_evaluator()
 
@@ -185,16 +199,15 @@ class Loader:
         dataset = self._build_dataset(self.config.named_class("dataset"), folder, split, training, options)
         store = getattr(dataset, "store", None)
         if isinstance(store, Store):
-            self._require_shipped(store.spec.class_names, store.folder)
+            self.admit(store.spec.class_names, self.config.folder, store.folder)
             self._require_fit(store)
             if self.reads_whole_map:
                 store.read_whole_map()
         return dataset
 
     def get_scenes(self, scenes: SceneList, agents: str) -> SceneDataset:
-        """Build the config's data set over scenes in memory if it derives from ours, and else build ours."""
-        build = self.config.named_class("dataset")
-        dataset = self._build_dataset(build if issubclass(build, SceneDataset) else SceneDataset, scenes, "test")
+        """Build the config's data set, which must derive from ours, over scenes in memory."""
+        dataset = self._build_dataset(self.config.named_class("dataset"), scenes, "test")
         dataset.agents = agents
         return dataset
 
@@ -210,6 +223,10 @@ class Loader:
         dataset = build(place, **extra | usual)
         if not hasattr(dataset, "collate_fn"):
             raise UserError(f"dataset.dataset is {cfg['dataset']!r}: it is not a data set, since it has no collate_fn.")
+        if isinstance(dataset, SceneDataset):  # a subclass's constructor may not name our keys, which then still hold
+            for key, default in (DatasetSettings.defaults() | {"agents": "all"}).items():
+                if key in given and key not in extra and plain(getattr(dataset, key, None)) == default:
+                    setattr(dataset, key, given[key])
         return dataset
 
     def _require_fit(self, store: Store) -> None:
@@ -248,9 +265,8 @@ class Loader:
         if self.checkpoint is None or self.args.partial_weights or not hasattr(build, "keys_shown_by"):
             return
         cfg = self.config.sections["net"]
-        given = {setting.partition("=")[0] for setting in self.args.set}
         for key, value in build.keys_shown_by(self.checkpoint["state_dict"], cfg).items():
-            if cfg.get(key) != value and f"net.{key}" not in given:
+            if cfg.get(key) != value and f"net.{key}" not in self._keys_given:
                 self.print(f"note: net.{key} is {value!r}, as the shapes in {self.checkpoint_path} show")
                 cfg[key] = value
 

@@ -12,7 +12,7 @@ from utils.tensors import to_device
 
 
 class DataParallelWrapper(DictGatherDataParallel):
-    """A `DataParallel` with its module's attributes and state dict, which splits a `Batch` by scene."""
+    """A `DataParallel` with its module's attributes and state dict, which splits each `Batch` by scene."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -33,10 +33,12 @@ class DataParallelWrapper(DictGatherDataParallel):
     def scatter(self, inputs: Any, kwargs: Any, device_ids: Sequence[Any]) -> Any:
         if not (inputs and isinstance(inputs[0], Batch)):
             return super().scatter(inputs, kwargs, device_ids)
-        parts = list(zip(inputs[0].split(len(device_ids)), device_ids, strict=False))
-        return (
-            tuple(to_device((part, *inputs[1:]), device) for part, device in parts),
-            tuple(to_device(kwargs or {}, device) for _, device in parts),
+        count = min(len(device_ids), len(inputs[0]))
+        parts = zip(
+            *(value.split(count) if isinstance(value, Batch) else [value] * count for value in inputs), strict=True
+        )
+        return tuple(map(to_device, parts, device_ids)), tuple(
+            to_device(kwargs or {}, one) for one in device_ids[:count]
         )
 
 

@@ -1,7 +1,6 @@
 """Running a trained network: `Predictor` takes scenes, and `Pipeline` takes a batch."""
 
 import itertools
-import warnings
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,23 +11,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from data.batch import Batch
+from data.batch import Batch, blank_future
 from data.collate import batch_of
-from data.dataset import SceneList
-from data.scene import Scene, crop
+from data.dataset import SceneDataset, SceneList
+from data.past import without_future
+from data.scene import Scene, crop, select_agents
 from data.spec import Spec
 from data.vocabulary import Horizon
 from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError
-from utils.processes import keep_freed_memory
 from utils.tensors import to_device
 
 if TYPE_CHECKING:
     from data.recordings import Recording
 
-_OUR_DATASET = ("data.dataset:SceneDataset", "lanecast.data.dataset:SceneDataset")
 BATCH_SIZE = 16
 
 
@@ -44,8 +42,7 @@ class Predictor:
         self.net, self.horizon = net.eval(), horizon
         self.spec: Spec | None = loader.spec if loader else None
         self._whole_map = loader.reads_whole_map if loader else getattr(net, "whole_map", False)
-        has_own_dataset = loader is not None and loader.config["dataset"]["dataset"] not in _OUR_DATASET
-        self._loader = loader if has_own_dataset else None
+        self._loader = loader if loader and _changes_batches(loader.config.named_class("dataset")) else None
         self._pipeline = Pipeline(net, torch.device(device))
 
     @classmethod
@@ -56,14 +53,16 @@ class Predictor:
         adv_cfg_path: str | None = None,
         shipped_only: bool = False,
         num_modes: int | None = None,
+        trust_code: bool = False,
     ) -> "Predictor":
         """Load a checkpoint of ours, SIMPL's, QCNet's, EMP's or HiVT's, by default onto a GPU if there is one.
 
-        `shipped_only` refuses a checkpoint that names any class but Lanecast's. Use it for a downloaded file.
+        It may name Lanecast's classes, and those that you have named before. `trust_code` lets it import any, and
+        `shipped_only` none but Lanecast's.
         `num_modes` asks for another K than training had, which Routecast can give.
         """
         changes = [] if num_modes is None else [f"net.g_num_modes={num_modes}"]
-        args = Namespace(adv_cfg_path=adv_cfg_path, shipped_only=shipped_only, set=changes)
+        args = Namespace(adv_cfg_path=adv_cfg_path, shipped_only=shipped_only, trust_code=trust_code, set=changes)
         loader = Loader(args, device or choose_device(None), verbose=False)
         loader.set_resume(path)
         return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)
@@ -104,7 +103,6 @@ class Predictor:
             raise UserError("this Predictor does not know its model's rate. Make it with Predictor.from_checkpoint.")
         if stride < 1:
             raise UserError(f"stride is {stride}. It must be at least 1.")
-        keep_freed_memory()
         windows = recording.windows(self.spec)
         scenes = (windows.scene(now) for now in range(0, len(windows), stride) if windows.has_agents(now))
         predict = torch.inference_mode()(self.predict)
@@ -115,7 +113,9 @@ class Predictor:
         """Forecast scenes in one batch."""
         if not scenes:
             return []
-        return split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
+        scenes = [self._fitted(scene) for scene in scenes]
+        forecasts = split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
+        return [forecast.offered(_wanted(scene, agents)) for forecast, scene in zip(forecasts, scenes, strict=True)]
 
     @torch.no_grad()
     def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: str = "all") -> np.ndarray:
@@ -125,29 +125,45 @@ class Predictor:
         """
         if not hasattr(self.net, "log_likelihood"):
             raise UserError(f"{type(self.net).__name__} gives no likelihood of a path. Routecast does.")
-        batch = self._batch([scene], agents)
-        expected = (len(batch.targets), self.horizon.pred_len, 2)
+        scene = self._fitted(scene)
+        batch, wanted = self._batch([scene], agents), _wanted(scene, agents)
+        expected = (len(wanted), self.horizon.pred_len, 2)
         shape = np.shape(xy)
         if len(shape) != 4 or (shape[0], *shape[2:]) != expected or not shape[1]:
             raise UserError(
                 f"the paths for scene {scene.id} have the shape {list(shape)}. With agents={agents!r} it must be "
                 f"[{expected[0]}, paths, {expected[1]}, 2]."
             )
-        device = self.net.device
-        paths = torch.tensor(xy - scene.origin, dtype=torch.float32, device=device)
+        device, asked = self.net.device, [batch.track_ids[0][agent] for agent in batch.targets[:, 1].tolist()]
+        rows = [asked.index(track) for track in wanted]
+        paths = torch.full((len(asked), *shape[1:]), torch.nan, device=device)
+        paths[rows] = torch.tensor(xy - batch.origin[0].numpy(), dtype=torch.float32, device=device)
         valid = paths.isfinite().all(3).cummin(2).values
         paths = torch.where(valid[..., None], paths, 0.0)
         with without_tf32():
             out = run_network(self.net, batch, device, "fp32")
             columns = [self.net.log_likelihood(out, paths[:, path], valid[:, path]) for path in range(shape[1])]
-        return torch.stack(columns, 1).double().cpu().numpy()
+        return torch.stack(columns, 1)[rows].double().cpu().numpy()
 
     def _batch(self, scenes: Sequence[Scene], agents: str) -> Batch:
-        scene_list = SceneList([self._fitted(scene) for scene in scenes])
+        """Collate the scenes without their futures, by the config's own data set class if it has one."""
+        pasts = SceneList([without_future(scene) for scene in scenes])
         if self._whole_map:
-            scene_list.read_whole_map()
-        batch = self._batch_as_in_training(scene_list, agents)
-        return batch_of([scene_list[i] for i in range(len(scenes))], agents) if batch is None else batch
+            pasts.read_whole_map()
+        if self._loader is None:
+            return batch_of([pasts[i] for i in range(len(scenes))], agents)
+        try:
+            dataset = self._loader.get_scenes(pasts, agents)
+            batch = dataset.collate_fn([dataset[i] for i in range(len(scenes))])
+            if not isinstance(batch, Batch) or list(batch.ids) != pasts.column("id").tolist():
+                raise TypeError("it did not give a Batch of them")
+        except Exception as error:  # it is the user's class, which may need its folder
+            raise UserError(
+                f"{self._loader.config['dataset']['dataset']} made this model's batches, and cannot take scenes in "
+                f"memory ({type(error).__name__}: {error}). Let its `dir` be a SceneList. Or if a plain Batch will "
+                "do, give adv_cfg_path a config that names data.dataset:SceneDataset."
+            ) from error
+        return blank_future(batch)
 
     def _fitted(self, scene: Scene) -> Scene:
         if not isinstance(scene, Scene):
@@ -159,21 +175,17 @@ class Predictor:
             )
         return crop(scene, *self.horizon)
 
-    def _batch_as_in_training(self, scenes: SceneList, agents: str) -> Batch | None:
-        """Collate with the config's own data set class, which may add fields. None means to use a plain batch."""
-        if self._loader is None:
-            return None
-        try:
-            dataset = self._loader.get_scenes(scenes, agents)
-            batch = dataset.collate_fn([dataset[i] for i in range(len(scenes))])
-            if isinstance(batch, Batch) and list(batch.ids) == scenes.column("id").tolist():
-                return batch
-            fault = "it did not give a Batch of them"
-        except Exception as error:  # it is the user's class, which may need its folder, or not be here at all
-            fault = f"{type(error).__name__}: {error}"
-        name = self._loader.config["dataset"]["dataset"]
-        warnings.warn(f"{name} cannot take scenes in memory ({fault}), so the network gets a plain Batch", stacklevel=3)
-        return None
+
+def _wanted(scene: Scene, agents: str) -> list[str]:
+    return scene.tracks.ids[select_agents(scene, agents)].tolist()
+
+
+def _changes_batches(dataset: type) -> bool:
+    """Whether a data set class makes other batches of the same scenes than ours does."""
+    methods = ("__getitem__", "sample", "collate_fn")
+    return issubclass(dataset, SceneDataset) and any(
+        getattr(dataset, m) is not getattr(SceneDataset, m) for m in methods
+    )
 
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -199,7 +211,7 @@ def _quickest_mode(net: Any, device: torch.device) -> AbstractContextManager[Any
 
 
 def forecast_rows(net: Any, post_out: dict[str, Any], batch: Batch) -> Rows:
-    return target_rows(post_out, batch, getattr(net, "joint", None))
+    return target_rows(post_out, batch, bool(getattr(net, "joint", False)))
 
 
 class Pipeline(nn.Module):
@@ -211,7 +223,7 @@ class Pipeline(nn.Module):
         self.net, self.device, self.precision = net, device, precision
 
     def forward(self, batch: Batch) -> Rows:
-        """Forecast the batch's targets, or those of them that the network offers."""
+        """Forecast the batch's targets, or those of them that the network offers. The batch must hold no future."""
         batch = to_device(batch, self.device) if self.device else batch
         with without_tf32():
             out = run_network(self.net, batch, batch.origin.device, self.precision)

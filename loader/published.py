@@ -8,8 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import pandas as pd
+import torch
+
+from data.collate import batch_of
+from data.scene import Scene
+from data.spec import AV2
 from loader.config import SECTIONS, Config
-from utils.checkpoint import Checkpoint, plain
+from models.simpl import Simpl, SimplSettings
+from utils.checkpoint import Checkpoint, check_weights, plain
 from utils.errors import UserError, some
 
 
@@ -36,6 +44,7 @@ _EMP = _Family(
 _HIVT = _Family(renamed=_OPTIMISER | _STEPS | _MODES_AND_EPOCHS, fixed={"rotate": True, "node_dim": 2, "edge_dim": 2})
 _SIMPL_AV1_CHANNELS = 3
 _HIVT_SMALL_WIDTH = 64
+_DRIVE_M_S = 10.0
 
 
 def config_for(checkpoint: Checkpoint, path: object) -> tuple[str, Config]:
@@ -62,7 +71,7 @@ def config_for(checkpoint: Checkpoint, path: object) -> tuple[str, Config]:
             continue
         for changed in [section] if section else SECTIONS:
             sections[changed][our_key] = stated[key]
-    return f"config.{name}", replace(config, sections=sections, recipe=recipe)
+    return f"config.{name}", replace(config, sections=sections, recipe=recipe, stored_in=str(path))
 
 
 def warn_of_differences(checkpoint: Checkpoint, path: object, config: Config) -> None:
@@ -73,6 +82,40 @@ def warn_of_differences(checkpoint: Checkpoint, path: object, config: Config) ->
     _, trained_with = config_for(checkpoint, path)
     if changes := [change for change in config.differences(trained_with) if change.startswith("net.")]:
         warnings.warn(f"the config differs from what {path} was trained with: {some(changes)}", stacklevel=2)
+
+
+def simpl_curve(checkpoint: Checkpoint, config: Config) -> str | None:
+    """Return the curve that weights from SIMPL's own code were trained for, if it is not the config's.
+
+    Its two curves have the same shapes, but only the right one continues a straight drive.
+    """
+    cfg, weights = config["net"], checkpoint["state_dict"]
+    if "config" in checkpoint or str(cfg["network"]).removeprefix("lanecast.") != "models.simpl:Simpl":
+        return None
+    errors_m = {}
+    for curve in ("bezier", "monomial"):
+        try:
+            with torch.random.fork_rng([]):
+                net = Simpl(cfg | {"param_out": curve}, "cpu")
+            check_weights(net, weights, curve)
+        except UserError:  # the head has no curve, or the fault is reported when the real network is built
+            return None
+        net.load_state_dict(weights)
+        errors_m[curve] = _straight_drive_error_m(net.eval())
+    best, other = sorted(errors_m, key=errors_m.__getitem__)
+    return best if errors_m[best] < errors_m[other] / 2 and best != SimplSettings.read(cfg).param_out else None
+
+
+@torch.no_grad()
+def _straight_drive_error_m(net: Simpl) -> float:
+    """Return the mean error of the most probable mode, for a car that keeps its speed along one straight lane."""
+    spec = replace(AV2, step_s=net.step_s, obs_len=net.obs_len, pred_len=net.pred_len)
+    x = _DRIVE_M_S * spec.step_s * np.arange(1 - spec.obs_len, 1 + spec.pred_len)
+    tracks = {"track_id": "car", "timestep": range(spec.obs_len), "x": x[: spec.obs_len], "y": 0.0}
+    scene = Scene.from_dataframe(pd.DataFrame(tracks), [[(x[0], 0), (2 * x[-1], 0)]], data_ver=spec)
+    out = net.post_process(net(net.pre_process(batch_of([scene]))))
+    path = out["traj_pred"][0, out["prob_pred"][0].argmax()].numpy()
+    return float(np.hypot(path[:, 0] - x[spec.obs_len :], path[:, 1]).mean())
 
 
 def _recognise(weights: Mapping[str, Any]) -> tuple[str, _Family] | None:

@@ -12,6 +12,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from tqdm import tqdm
 
 from data.spec import Spec
@@ -47,6 +48,7 @@ class Run:
             checkpoint = {key: value for key, value in checkpoint.items() if key not in ("epoch", "opt_state")}
         self.checkpoint = checkpoint
         self.saved: Checkpoint = checkpoint if checkpoint and self.resumed else {}  # the state to go on from
+        self.trained_on: Tensor | None = None  # the keys of its data, as seen.py explains
         self.id: str = self.saved.get("run_id") or uuid.uuid4().hex
         self.history: list[dict[str, Any]] = self.saved.get("history", [])
         batch_sizes = tuple((size, steps) for size, steps in self.saved.get(_BATCH_SIZES_KEY, ()))
@@ -156,13 +158,14 @@ class Run:
         self.logger = Logger(folder, self.progress.step)
         return folder
 
-    def record(self, metrics: dict[str, float], rank_metric: str, higher_is_better: bool = False) -> bool:
-        """Note a validation of the epoch that has just ended. Returns whether it is the best so far."""
+    def record(self, metrics: dict[str, float], rank_metric: str, higher_is_better: bool, is_seen: bool) -> bool:
+        """Note a validation, and whether the run trains on its scenes. Returns whether it is the best so far."""
         sign = -1 if higher_is_better else 1
         earlier = [row[rank_metric] for row in self.history if row["best"] and row.get(rank_metric) is not None]
         is_best = sign * metrics[rank_metric] < min((sign * value for value in earlier), default=math.inf)
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        self.history.append({"epoch": self.progress.epoch, "step": self.progress.step, "best": is_best} | finite)
+        row = {"epoch": self.progress.epoch, "step": self.progress.step, "best": is_best}
+        self.history.append(row | ({"seen": True} if is_seen else {}) | finite)
         return is_best
 
     def save(self, state: dict[str, Any], best: bool = False) -> None:
@@ -173,7 +176,7 @@ class Run:
             self._require_lock()
             epoch, step, batch_sizes = plain(astuple(self.progress))
             progress = {"epoch": epoch, "step": step, _BATCH_SIZES_KEY: batch_sizes, "history": self.history}
-            content = state | self._facts | progress
+            content = state | self._facts | progress | {"trained_on": self.trained_on}
             for name in ("best.tar", "last.tar") if best else ("last.tar",):
                 save_checkpoint(self.folder / name, content)
             self._write_history(self.folder)

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from data.batch import Batch
+from data.batch import Batch, blank_future
 from data.dataset import SceneList
+from data.past import without_future
 from data.spec import Spec
 from data.store import Store
 from evaluation.attack import Attack
@@ -23,7 +24,16 @@ from evaluation.forecast import Forecast, Rows, ensemble, split_scenes
 from evaluation.scores import MAIN, BatchForecasts, Mean, ScoreAccumulator, ScoredScene, Scores
 from evaluation.split import Split
 from evaluation.truth import Truth, truths_of
-from loader.batches import Batches, RankBatch, scene_store, spec_of
+from loader.batches import (
+    Batches,
+    RankBatch,
+    example_batch,
+    random_state,
+    scene_store,
+    seed_everything,
+    spec_of,
+    without_futures,
+)
 from loader.predictor import autocast, forecast_rows, require_finite, run_network
 from models.base import offers_terms
 from utils.checkpoint import plain
@@ -66,31 +76,42 @@ def score_split(
 
 
 class SplitBatch(NamedTuple):
-    batch: Any
-    size: int  # in scenes
+    past: Any  # the batch that forecasts are made from. It holds nothing of the future
+    labelled: Any  # the same scenes with their futures, if a loss, an evaluator or the attack needs them
+    indices: list[int]  # of the scenes in their data set
     scenes: SceneList | None  # as the store holds them, if they were decoded for this batch
 
 
 class SplitBatches(Batches):
     """One pass over a data set, in its order. No scene is dropped, and none is repeated to even out the ranks.
 
-    `store` holds the truth, with the whole map if a metric reads it. Each scene is decoded once, for the batch and the
-    truth. Only a data set with a `__getitem__` of its own, which may change its scenes, reads them apart.
+    The future is cut off before the data set's own code sees a scene, so no field that this code adds can hold it.
+    `store` holds the truth, with the whole map if a metric reads it. Each scene is decoded once, for the batches and
+    the truth. Only a data set with a `__getitem__` of its own, which may change its scenes, reads them apart.
     """
 
-    def __init__(self, dataset: Any, store: Store | None, seed: int) -> None:
+    def __init__(self, dataset: Any, store: Store | None, seed: int, with_labels: bool) -> None:
         super().__init__([dataset], seed)
-        self._store = store if self.thread_safe else None
+        self._store, self._with_labels = store if self.thread_safe else None, with_labels
+        self._pasts = Batches([without_futures(dataset)], seed)
+
+    def take(self, indices: list[int]) -> SplitBatch:
+        return self.read(RankBatch([indices], [1.0], 0, 0.0))
 
     def read(self, rank_batch: RankBatch) -> SplitBatch:
         dataset, (indices,) = self.datasets[0], rank_batch.micro_batches
         if self._store is None:
-            return SplitBatch(super().read(rank_batch)[1][0], len(indices), None)
+            _, (past,) = self._pasts.read(rank_batch)
+            if self._pasts.datasets[0] is dataset:
+                return SplitBatch(blank_future(past), past, indices, None)
+            labelled = super().read(rank_batch)[1][0] if self._with_labels else None
+            return SplitBatch(blank_future(past), labelled, indices, None)
         scenes = [(self._store if self._store.whole_map else dataset.store)[index] for index in indices]
-        seen = scenes if dataset.store.whole_map else [scene.without_map() for scene in scenes]
-        batch = dataset.collate_fn([dataset.sample(scene, None) for scene in seen])
+        given = scenes if dataset.store.whole_map else [scene.without_map() for scene in scenes]
+        past = dataset.collate_fn([dataset.sample(without_future(scene), None) for scene in given])
+        labelled = dataset.collate_fn([dataset.sample(scene, None) for scene in given]) if self._with_labels else None
         kept = scenes if self._store.whole_map else [scene.without_map() for scene in scenes]
-        return SplitBatch(batch, len(indices), SceneList(kept))
+        return SplitBatch(past, labelled, indices, SceneList(kept))
 
     @contextmanager
     def of_rank(self, ranks: Ranks, batch_size: int, workers: int) -> Iterator[Iterator[SplitBatch | None]]:
@@ -108,7 +129,7 @@ class SplitBatches(Batches):
 
 
 class ScoringPipeline(nn.Module):
-    """Runs a network on a batch, and on its outputs the loss and the user's evaluator, if they are given.
+    """Forecasts from a batch's past, and then runs the loss and the user's evaluator, if they are given.
 
     Its result holds only tensors and lists, so that those of several devices merge by concatenation.
     """
@@ -117,28 +138,29 @@ class ScoringPipeline(nn.Module):
         super().__init__()
         self.net, self.precision, self.loss_fn, self.evaluator = net, precision, loss_fn, evaluator
 
-    def forward(self, batch: Any, size: int, device: torch.device, forecasts: bool) -> dict[str, Any]:
-        if isinstance(batch, Batch):  # which may be one device's part
-            size, device = len(batch), batch.origin.device
+    def forward(self, past: Any, labelled: Any, size: int, device: torch.device, forecasts: bool) -> dict[str, Any]:
+        if isinstance(past, Batch):  # which may be one device's part
+            size, device = len(past), past.origin.device
         started = time.perf_counter()
-        out = run_network(self.net, batch, device, self.precision)
-        post_out = self.net.post_process(out)
-        rows = forecast_rows(self.net, post_out, batch) if forecasts else None  # which waits for the device
+        post_out = self.net.post_process(run_network(self.net, past, device, self.precision))
+        rows = forecast_rows(self.net, post_out, past) if forecasts else None  # which waits for the device
         result = {"rows": rows, "seconds": [time.perf_counter() - started]}
         return result | plain(
-            {"losses": self._losses(out, batch, size, device), "own": self._own(post_out, batch, size)}
+            {"own": self._own(post_out, labelled, size), "losses": self._losses(labelled, size, device)}
         )
 
-    def _losses(self, out: Any, batch: Any, size: int, device: torch.device) -> list[Mean]:
+    def _losses(self, batch: Any, size: int, device: torch.device) -> list[Mean]:
+        """Run the network again, since it may need the future for its loss. No forecast is taken from this pass."""
         if self.loss_fn is None:
             return []
+        out = run_network(self.net, batch, device, self.precision)
         if offers_terms(self.loss_fn):
             return [(name, total, count) for name, (total, count) in self.loss_fn.terms(out, batch).items()]
         with autocast(device, self.precision):
             return [(name, mean * size, size) for name, mean in self.loss_fn(out, batch).items()]
 
     def _own(self, post_out: dict[str, Any], batch: Any, size: int) -> list[Mean]:
-        if self.evaluator is None:
+        if self.evaluator is None or batch is None:
             return []
         if focal_futures(batch) is not None:
             batch = to_device(batch, "cpu")  # where SIMPL's evaluator expects it
@@ -149,50 +171,75 @@ class ScoringPipeline(nn.Module):
 
 @dataclass
 class NetworkPredictor:
-    """Forecasts a batch with one network, or with the ensemble of several, as `score_split` asks."""
+    """Forecasts a batch with one network, or with the ensemble of several, as `score_split` asks.
+
+    What a network draws at random would depend on the batch that a scene is in. So if it draws anything, each scene is
+    forecast alone, from a seed of its own, and no batch size or number of ranks changes a score.
+    """
 
     pipelines: list[Any]  # each a ScoringPipeline, which may be spread over several devices
+    batches: SplitBatches
     device: torch.device
     truths: Callable[[SplitBatch], dict[str, Truth]] | None  # by scene. None if only an evaluator can read the batches
     modes: int = 1  # that an ensemble keeps
     attack: Attack | None = None
     must_be_finite: bool = False
+    draws: bool = False  # whether it has been seen to draw random numbers
     timings: list[tuple[float, int]] = field(default_factory=list)  # of each batch: seconds and scenes
+    latest: SplitBatch | None = None  # which is run again, if it was the only one
 
     @torch.no_grad()
     def __call__(self, item: SplitBatch) -> BatchForecasts:
-        batch = item.batch
-        results = [pipeline(batch, item.size, self.device, self.truths is not None) for pipeline in self.pipelines]
-        self.timings.append((sum(max(result["seconds"]) for result in results), item.size))
+        is_alone = len(item.indices) == 1
+        if is_alone or not self.draws:
+            seed_everything(self.batches.seed, item.indices[0])
+            before = random_state(self.device)
+            predicted = self._predict(item)
+            self.draws |= random_state(self.device) != before
+            if is_alone or not self.draws:
+                return predicted
+        alone = [self(to_device(self.batches.take([index]), self.device)) for index in item.indices]
+        return BatchForecasts(*(list(itertools.chain(*parts)) for parts in zip(*alone, strict=True)))
+
+    def _run(self, item: SplitBatch) -> list[dict[str, Any]]:
+        inputs = item.past, item.labelled, len(item.indices), self.device, self.truths is not None
+        results = [pipeline(*inputs) for pipeline in self.pipelines]
+        self.timings.append((sum(max(result["seconds"]) for result in results), len(item.indices)))
+        self.latest = item
+        return results
+
+    def _predict(self, item: SplitBatch) -> BatchForecasts:
+        results = self._run(item)
         if self.truths is None:
             return BatchForecasts([], results[0]["losses"], results[0]["own"])
 
         members = [self._forecasts(result["rows"]) for result in results]
         variants = {MAIN: [ensemble(of_scene, self.modes) for of_scene in zip(*members, strict=True)]}
         if self.attack:
-            disturbed = {"attack": self.attack.worst(batch), "noise": self.attack.noise(batch)}
-            variants |= {label: self._forecasts(self.attack.pipeline(changed)) for label, changed in disturbed.items()}
-        truths = self.truths(item)
-        scenes = [
-            (truths[forecast.scene_id], {label: forecasts[place] for label, forecasts in variants.items()})
-            for place, forecast in enumerate(variants[MAIN])
-            if forecast.scene_id in truths
-        ]
+            for label, disturb in (("attack", self.attack.worst), ("noise", self.attack.noise)):
+                variants[label] = self._forecasts(self.attack.pipeline(disturb(item.past, item.labelled)))
+        truths, scenes = self.truths(item), []
+        for place, forecast in enumerate(variants[MAIN]):
+            if truth := truths.get(forecast.scene_id):  # the network may have been asked for more agents than count
+                scenes.append((truth, {label: variants[label][place].offered(truth.track_ids) for label in variants}))
         return BatchForecasts(scenes, results[0]["losses"], results[0]["own"])
 
     def _forecasts(self, rows: Rows) -> list[Forecast]:
         return split_scenes(require_finite(rows) if self.must_be_finite else rows)
 
+    @torch.no_grad()
     def latency_ms(self) -> float:
-        """Return a scene's time from a batch on the device to its forecasts, without the first batch's warm-up."""
-        seconds, scenes = map(sum, zip(*(self.timings[1:] or self.timings), strict=True))
+        """Return a scene's time from a batch on the device to its forecasts. The first batch only warms up."""
+        if self.latest and len(self.timings) == 1:
+            self._run(self.latest._replace(labelled=None))
+        seconds, scenes = map(sum, zip(*self.timings[1:], strict=True))
         return 1e3 * seconds / scenes
 
 
 def truths_in(split: Split, item: SplitBatch) -> dict[str, Truth]:
     """Return the truths of a batch's scenes by their ids, but for those that the split leaves out."""
     decoded = {scene.id: scene for scene in item.scenes.scenes} if item.scenes else {}
-    return {name: split.truth(name, decoded.get(name)) for name in item.batch.ids if name in split.scene_ids}
+    return {name: split.truth(name, decoded.get(name)) for name in item.past.ids if name in split.scene_ids}
 
 
 # --- Validation ---
@@ -216,30 +263,29 @@ class Validation:
         self._evaluator = evaluator  # None if it would only repeat our metrics
         self._new_scores: Callable[[], Scores] | None = None
         self._truths: Callable[[SplitBatch], dict[str, Truth]] | None = None
-        self._focal_fallback, store = False, None
+        self._focal_fallback, self.store = False, scene_store(dataset)
         if isinstance(evaluator, TrajPredictionEvaluator):
-            example = dataset.collate_fn([dataset[0]])
+            example = example_batch(dataset)
             evaluator.scored(example)  # which refuses a batch that it cannot read
             self.knows_all_names = not has_own_evaluate(evaluator)
             if isinstance(example, Batch):
-                store = self._use_our_metrics(dataset, evaluator)
-        self.batches = SplitBatches(dataset, store, seed)
+                self._use_our_metrics(dataset, evaluator)
+        self.batches = SplitBatches(dataset, self.store, seed, with_labels=True)
 
-    def _use_our_metrics(self, dataset: Any, evaluator: TrajPredictionEvaluator) -> Store | None:
-        """Prepare the metrics that eval.py reports. Returns the store that holds the truth, if there is one."""
-        spec, store = spec_of(dataset) or evaluator.spec, scene_store(dataset)
+    def _use_our_metrics(self, dataset: Any, evaluator: TrajPredictionEvaluator) -> None:
+        """Prepare the metrics that eval.py reports, and the truths that they read."""
+        spec = spec_of(dataset) or evaluator.spec
         agents = validated_agents(spec)
         self._new_scores, self._focal_fallback = partial(evaluator.new_scores, spec, agents), spec.agents == "focal"
         self._evaluator = evaluator if has_own_evaluate(evaluator) else None
         scores = self._new_scores()
         self.metric_names += scores.metric_names
         self.higher_is_better += scores.higher_is_better
-        if store is None:
-            self._truths = lambda item: {truth.scene_id: truth for truth in truths_of(item.batch, agents)}
-            return None
-        store = store.view(whole_map=any(metric.whole_map for metric in scores.metrics))
-        self._truths = partial(truths_in, Split(store, None, agents, horizon=spec.horizon))
-        return store
+        if self.store is None:
+            self._truths = lambda item: {truth.scene_id: truth for truth in truths_of(item.labelled, agents)}
+        else:
+            self.store = self.store.view(whole_map=any(metric.whole_map for metric in scores.metrics))
+            self._truths = partial(truths_in, Split(self.store, None, agents, horizon=spec.horizon))
 
     def run(
         self,
@@ -256,7 +302,9 @@ class Validation:
         with self.batches.of_rank(ranks, batch_size, workers) as batches:
             shown = tqdm(batches, "validating", self.batches.rounds(ranks, batch_size), False, disable=not progress)
             until_stopped = itertools.takewhile(lambda _: not interrupted(), shown)
-            score_split(NetworkPredictor([pipeline], ranks.device, self._truths), until_stopped, scores, ranks)
+            score_split(
+                NetworkPredictor([pipeline], self.batches, ranks.device, self._truths), until_stopped, scores, ranks
+            )
         return ranks.on_main(lambda: self._values(scores, report))
 
     def _values(self, accumulated: ScoreAccumulator, report: Callable[[str], None]) -> dict[str, float]:

@@ -33,19 +33,17 @@ class Forecaster(nn.Module):
     whole_map = False  # whether it reads `Batch.map`, or the source's details that come with it
     compiles_whole = False  # whether --compile takes in its features and its loss, and may pad its batches
     allows_inference_mode = False  # whether it may forecast in PyTorch's inference mode, whose calls cost less
-    joint: bool | None = None  # whether mode k of all a scene's agents is one world; see `Forecast.joint`
+    joint = False  # whether mode k of all a scene's agents is one world
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Keep three promises from being inherited, since a subclass may break what its parent kept.
+        """Keep two promises from being inherited, since a subclass may break what its parent kept.
 
-        It may predict worlds (`joint`), read fields that are not padded (`compiles_whole`), or keep a tensor from a
-        forecast for training (`allows_inference_mode`).
+        It may read fields that are not padded (`compiles_whole`), or keep a tensor from a forecast for training
+        (`allows_inference_mode`).
         """
         super().__init_subclass__(**options)
         cls.compiles_whole = vars(cls).get("compiles_whole", False)
         cls.allows_inference_mode = vars(cls).get("allows_inference_mode", False)
-        if cls.joint is False and "joint" not in vars(cls):
-            cls.joint = None
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
@@ -63,7 +61,7 @@ class Forecaster(nn.Module):
             return self.build_inputs(data if data.kind.device == self.device else to_device(data, self.device))
 
     def build_inputs(self, data: Batch) -> Any:
-        """Build the network's inputs, from everything in the batch but its `future`."""
+        """Build the network's inputs, from the batch. Its `future` is blank wherever a forecast is made."""
         raise NotImplementedError
 
     def post_process(self, out: Tensors) -> Tensors:

@@ -28,7 +28,6 @@ class ConstantVelocity(Forecaster):
     """Predicts that every agent keeps its mean velocity of the last `window` steps, in every mode."""
 
     settings_type = ConstantVelocitySettings
-    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

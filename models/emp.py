@@ -75,7 +75,6 @@ class Emp(Forecaster):
     settings_type = EmpSettings
     uses_every_parameter = True
     whole_map = True
-    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

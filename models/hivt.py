@@ -77,7 +77,6 @@ class Hivt(Forecaster):
     settings_type = HivtSettings
     uses_every_parameter = True
     whole_map = True
-    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

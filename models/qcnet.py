@@ -91,7 +91,6 @@ class Qcnet(Forecaster):
     settings_type = QcnetSettings
     uses_every_parameter = True
     whole_map = True
-    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

@@ -99,7 +99,6 @@ class Simpl(Forecaster):
 
     settings_type = SimplSettings
     uses_every_parameter = True
-    joint = False
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -24,6 +25,10 @@ SLOW_FILES = [
     "test_wheel",
     "test_eval",
 ]
+
+# The record of the files that the user has named is the tests' own.
+STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = STATE.name
 
 # Exporting to ONNX makes millions of objects, and by default the collector would scan them all again and again.
 gc.set_threshold(100_000, 50, 100)

@@ -36,11 +36,11 @@ def _points(number, *places):
     return b"".join(nested(number, double(1, CORNER[0] + x), double(2, CORNER[1] + y), double(3, 9)) for x, y in places)
 
 
-def _track(track_id, kind, start, speed, seen, steps):
+def _track(track_id, kind, start, speed, seen, steps, detour_m=0):
     """It moves along x. Its states that are not valid hold leftovers."""
     states = []
     for step in range(steps):
-        x, y = CORNER + start + [speed * step / 10, 0]
+        x, y = CORNER + start + [speed * step / 10, detour_m * (step > NOW)]
         place = double(2, x) + double(3, y) + double(4, 9.5)
         size = single(5, 4.5) + single(6, 2) + single(7, 1.5)
         motion = single(8, 2 * np.pi) + single(9, speed) + single(10, 0)
@@ -67,22 +67,27 @@ def _map():
     return b"".join(nested(8, whole(1, number), feature) for number, feature in enumerate(features, 1))
 
 
-def scenario(name, speed=5.0, steps=STEPS, signal=RED, targets=(1, 2, 3), packed_times=False):
+def scenario(name, speed=5.0, steps=STEPS, signal=RED, targets=(1, 2, 3), packed_times=False, has_other_future=False):
     """Its tracks are the ego vehicle 7, a car 20, a pedestrian 30 with a hole, a cyclist 40, and 50, who comes late."""
     times = [step / 10 for step in range(steps)]
-    always = range(STEPS)
-    lights = [signal if step <= NOW else GREEN for step in range(steps)]
+    always, detour_m = range(STEPS), 3 * has_other_future
+    late_light = nested(1, whole(1, 3), whole(2, RED), _points(3, (0, 4))) * has_other_future
+    lights = [signal if step <= NOW or has_other_future else GREEN for step in range(steps)]
     parts = [
         nested(1, struct.pack(f"<{steps}d", *times)) if packed_times else b"".join(double(1, time) for time in times),
         _track(7, 1, [-10, 0], speed, always, steps),
-        _track(20, 1, [5, 0], speed, always, steps),
+        _track(20, 1, [5, 0], speed, always, steps, detour_m),
         _track(30, 2, [5, -8], 1, set(always) - {50, 51}, steps),
-        _track(40, 3, [5, 4], 3, always, steps),
+        _track(40, 3, [5, 4], 3, range(60) if has_other_future else always, steps, detour_m),
         _track(50, 1, [5, 12], speed, range(30, STEPS), steps),
+        _track(60, 2, [9, 9], 1, range(NOW + 1, STEPS), steps) * has_other_future,
         whole(4, 40) + whole(4, 20),
         nested(5, name.encode()),
         whole(6, 0),
-        *(nested(7, nested(1, whole(1, 2), whole(2, state), _points(3, (30, 0)))) for state in lights),
+        *(
+            nested(7, nested(1, whole(1, 2), whole(2, state), _points(3, (30, 0))), late_light * (step > NOW))
+            for step, state in enumerate(lights)
+        ),
         _map(),
         whole(10, NOW),
         *(nested(11, whole(1, index), whole(2, 2)) for index in targets),

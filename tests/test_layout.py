@@ -2,6 +2,10 @@
 
 import ast
 import graphlib
+import shutil
+import subprocess
+
+import pytest
 
 from tests.support import ROOT
 
@@ -69,3 +73,17 @@ def test_no_files_import_each_other_in_a_circle():
         module: {name for name in names if (module, name) not in CALLED_UPWARD} for module, names in IMPORTS.items()
     }
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("fails_at", ["-c", "install"])
+def test_make_demo_says_which_python_it_needs(tmp_path, fails_at):
+    for name in ("Makefile", "requirements.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / ".venv" / "bin").mkdir(parents=True)
+    for stand_in in (tmp_path / "python", tmp_path / ".venv" / "bin" / "pip"):
+        stand_in.write_text(f'#!/bin/sh\n[ "$1" != {fails_at} ]\n')
+        stand_in.chmod(0o755)
+    done = subprocess.run(["make", "demo", "PYTHON=./python"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "needs Python 3.10 to 3.14" in done.stderr
+    assert ("macOS 14" in done.stderr) == (fails_at == "install")

@@ -10,27 +10,22 @@ import importlib.util
 import os
 import re
 import sys
-import sysconfig
 import traceback
-import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import distribution, packages_distributions
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from utils.errors import UserError, nearest, some
 
 ROOT = Path(__file__).resolve().parents[1]
 PREFIX = __name__.removesuffix("utils.classes")  # "lanecast." once installed
-Base = TypeVar("Base")
 _CONFIG_FOLDERS = ("config", "configs")  # the files of such a config's classes lie one folder up
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _WAY_OUT = "Install Lanecast with `pip install .`, and run the `lanecast` command from your own folder."
 _IMPORT = re.compile(rb"^\s*(?:from|import)\s+([\w.]+)", re.MULTILINE)
+files_named: set[str] = set()  # of the modules that have been found by name
 
 # Checkpoints, manifests, journals and users' configs hold class names. Each that has moved has its present name here.
 MOVED_CLASSES = {
@@ -81,13 +76,12 @@ def _is_module_name(name: str) -> bool:
     return all(part.isidentifier() for part in name.split("."))
 
 
-# --- Names that the user gave ---
-
-
 def resolve_class(reference: object, folder: str | None = None) -> type:
     """Import the class that "module:Class" names. `folder` is that of the config which names it."""
     module_name, name = split_reference(reference)
-    return class_in(find_module(module_name, name, folder), name, module_name)
+    module = find_module(module_name, name, folder)
+    files_named.add(getattr(module, "__file__", None) or "")
+    return class_in(module, name, module_name)
 
 
 def class_in(module: ModuleType, name: str, module_name: str) -> type:
@@ -123,7 +117,7 @@ def find_users_file(name: str, wanted: str, folder: str | None = None) -> tuple[
     Returns the file, and its base: the folder that the module's name starts from.
     """
     for base in [*(_bases(Path(folder).resolve()) if folder else ()), Path.cwd().resolve()]:
-        path = _module_file(base, name)
+        path = module_file(base, name)
         if path and _is_users(path, base) and re.search(rf"\b{wanted}\b|import \*".encode(), path.read_bytes()):
             return path, base
     return None
@@ -138,8 +132,8 @@ def load_file(path: Path) -> ModuleType:
 
 def _import_users_module(name: str, path: Path, base: Path) -> ModuleType:
     """Import it by its name if that leads to this file, and else, as for `utils.evaluator`, under a private name."""
-    if _private_name(path) in sys.modules:
-        return sys.modules[_private_name(path)]
+    if private_name(path) in sys.modules:
+        return sys.modules[private_name(path)]
     _search_last(base)
     try:
         spec = importlib.util.find_spec(name)
@@ -154,7 +148,7 @@ def _run_file(path: Path) -> ModuleType:
     path = path.resolve()
     for base in _bases(path.parent):
         _search_last(base)
-    spec = importlib.util.spec_from_file_location(_private_name(path), path)
+    spec = importlib.util.spec_from_file_location(private_name(path), path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
@@ -178,7 +172,7 @@ def _search_last(base: Path) -> None:
 
 @contextmanager
 def _explaining_imports(path: Path, base: Path) -> Iterator[None]:
-    """Watch a user's file run: name an import that fails, and warn of one that our module has hidden."""
+    """Watch a user's file run: name an import that fails, and refuse one that our module has hidden."""
     known = set(sys.modules)
     try:
         yield
@@ -193,7 +187,7 @@ def _explaining_imports(path: Path, base: Path) -> Iterator[None]:
     for file in sorted(file for file in files if _is_own(file, base)):
         imported = {name.decode() for name in _IMPORT.findall(Path(file).read_bytes())}
         if hidden := sorted(name for name in imported if _is_hidden(name, base)):
-            warnings.warn(f"{file} imports {some(hidden)}, and gets Lanecast's, not yours. {_WAY_OUT}", stacklevel=3)
+            raise UserError(f"{file} imports {some(hidden)}, and would get Lanecast's, not yours. {_WAY_OUT}")
 
 
 def _is_own(file: str, base: Path) -> bool:
@@ -205,10 +199,10 @@ def _is_own(file: str, base: Path) -> bool:
 
 def _is_hidden(name: str, base: Path) -> bool:
     """Whether the user has a module of this name, and an import finds ours."""
-    return bool(name and not PREFIX and not _is_a_clone(base) and _module_file(base, name) and _module_file(ROOT, name))
+    return bool(name and not PREFIX and not _is_a_clone(base) and module_file(base, name) and module_file(ROOT, name))
 
 
-def _module_file(base: Path, name: str) -> Path | None:
+def module_file(base: Path, name: str) -> Path | None:
     stem = base.joinpath(*name.split("."))
     return next(filter(os.path.isfile, (stem.with_suffix(".py"), stem / "__init__.py")), None)
 
@@ -224,7 +218,7 @@ def _is_a_clone(folder: Path) -> bool:
     return (folder / "hatch_build.py").is_file() and (folder / "loader" / "loader.py").is_file()
 
 
-def _private_name(path: Path) -> str:
+def private_name(path: Path) -> str:
     return f"_user_{zlib.crc32(bytes(path.resolve())):08x}"
 
 
@@ -232,93 +226,3 @@ def _bases(folder: Path) -> list[Path]:
     """Return the folders in which the modules of a config in this folder may lie."""
     in_a_project = folder.name in _CONFIG_FOLDERS and not _is_a_clone(folder.parent)
     return [folder, folder.parent] if in_a_project else [folder]
-
-
-# --- Names that a stored file gave ---
-# A checkpoint or a manifest may come from anyone. On its word we import Lanecast's modules and the user's own, and no
-# others. The caller then checks that the class fits its role, before calling it.
-
-
-def resolve_stored(reference: object, folder: str | None = None) -> type:
-    """Import the class that a stored file names. A file of the user's is announced before it runs."""
-    module_name, _ = split_reference(reference)
-    path = _source_file(reference, folder)
-    if path and _is_library(path):
-        raise UserError(
-            f"{module_name} is neither Lanecast's module nor your own, so a stored name does not import it. If "
-            "you trust it, name it in a config of your own, or derive a class from it in a file of your own."
-        )
-    if path and not _has_run(path):
-        print(f"running {path}, for {reference}", file=sys.stderr, flush=True)
-    found = resolve_class(reference, folder)
-    home = sys.modules.get(found.__module__)
-    is_borrowed = path is None or found.__module__.partition(".")[0] in sys.stdlib_module_names
-    if is_borrowed and _is_librarys_module(home):
-        raise UserError(f"{module_name} only imports {found.__name__}, which belongs to {found.__module__}.")
-    return found
-
-
-def resolve_subclass(reference: str, base: type[Base], folder: str | None = None) -> type[Base]:
-    """Import a metric, a reader or a submission format, which must derive from `base`. Ours are imported directly."""
-    module_name, name = split_reference(reference)
-    inner = module_name.removeprefix("lanecast.")
-    is_shipped = is_our_module(inner) and _module_file(ROOT, inner)
-    found = getattr(importlib.import_module(PREFIX + inner), name, None) if is_shipped else None
-    found = found if isinstance(found, type) else resolve_stored(reference, folder)
-    if not issubclass(found, base):
-        raise UserError(f"{reference} must derive from {base.__module__}:{base.__name__}.")
-    return found
-
-
-def require_shipped(reference: object, named_by: object) -> None:
-    """Refuse a name that would lead outside Lanecast. Nothing is imported."""
-    module_name, class_name = split_reference(reference)
-    if not is_our_module(module_name):
-        raise UserError(f"{named_by} names {reference}, and only the classes shipped with Lanecast are allowed.")
-    if in_its_place := find_users_file(module_name, class_name):
-        raise UserError(
-            f"{named_by} names {reference}, which here means {in_its_place[0]}, and only the classes shipped with "
-            "Lanecast are allowed. Work in another folder."
-        )
-
-
-def _source_file(reference: object, folder: str | None) -> Path | None:
-    """Return the file, or the package's folder, that importing this class would run. None if it is ours, or absent."""
-    module_name, class_name = split_reference(reference)
-    if users_file := find_users_file(module_name, class_name, folder):
-        return users_file[0].resolve()
-    if is_our_module(module_name) or module_name == "__main__":
-        return None
-    try:
-        spec = importlib.util.find_spec(module_name.partition(".")[0])  # to look inside a package would import it
-    except ValueError:  # the program made this module itself
-        return None
-    if spec is None:
-        return None
-    places = [spec.origin] if spec.has_location else list(spec.submodule_search_locations or ())
-    return Path(str(places[0])).resolve() if places else _STANDARD_LIBRARY  # a module that is built into Python
-
-
-def _is_library(path: Path) -> bool:
-    """Whether a file came with Python or with a package. One that pip installed from a folder is the user's own."""
-    for folder, package in zip(path.parts, path.parts[1:], strict=False):
-        if folder in _PACKAGE_FOLDERS:
-            return not _was_installed_from_a_folder(package.removesuffix(".py"))
-    is_other_pythons = any((folder / "os.py").is_file() and folder.name.startswith("python") for folder in path.parents)
-    return is_other_pythons or path.is_relative_to(_STANDARD_LIBRARY)
-
-
-def _was_installed_from_a_folder(package: str) -> bool:
-    names = packages_distributions().get(package, [])
-    return any('"dir_info"' in (distribution(name).read_text("direct_url.json") or "") for name in names)
-
-
-def _is_librarys_module(module: ModuleType | None) -> bool:
-    if module is None or is_our_module(module.__name__) or module.__name__ == "__main__":
-        return False
-    file = getattr(module, "__file__", None)
-    return _is_library(Path(file).resolve()) if file else module.__name__ in sys.builtin_module_names
-
-
-def _has_run(path: Path) -> bool:
-    return any(getattr(module, "__dict__", {}).get("__file__") == str(path) for module in list(sys.modules.values()))

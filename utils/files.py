@@ -6,6 +6,8 @@ import os
 import platform
 import re
 import subprocess
+import sys
+import sysconfig
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +18,7 @@ from typing import Any
 
 from filelock import SoftFileLease, Timeout
 
-from utils.classes import ROOT
+from utils.classes import ROOT, files_named
 from utils.errors import UserError
 
 LOCK_WAIT_S = 15.0  # long enough for a stopped job to write its last checkpoint, or for its lease to expire
@@ -119,10 +121,25 @@ _PACKAGES = ("torch", "numpy", "pyarrow")
 
 
 def describe_program(command: Sequence[str]) -> dict[str, Any]:
-    """Return the command, the packages' versions and the commit, as plain values for a JSON file."""
+    """Return the command, the packages' versions and checksums of the code, as plain values for a JSON file."""
     versions = {name: version(name) for name in _PACKAGES}
     versions["python"] = platform.python_version()
-    return {"command": list(command), "versions": versions, "commit": _commit()}
+    ours = [
+        *ROOT.glob("*.py"),
+        *(file for package in ROOT.glob("*/__init__.py") for file in package.parent.rglob("*.py")),
+    ]
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(ours))).hexdigest()
+    code = {"commit": _commit(), "source_sha256": source, "files": describe_users_files()}
+    return {"command": list(command), "versions": versions} | code
+
+
+def describe_users_files() -> dict[str, str]:
+    """Return the checksum of each file that has run, by its path, but for Python's, its libraries' and Lanecast's."""
+    files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    others = (f"{sysconfig.get_path('stdlib')}{os.sep}", f"{ROOT}{os.sep}")
+    own = {file for file in files if isinstance(file, str) and not file.startswith(others) and "-packages" not in file}
+    own |= files_named & files  # which may lie in a clone, or be installed
+    return {found["path"]: found["sha256"] for found in map(describe_file, sorted(filter(os.path.isfile, own)))}
 
 
 def describe_file(path: str | Path) -> dict[str, Any]:
@@ -132,6 +149,12 @@ def describe_file(path: str | Path) -> dict[str, Any]:
         while block := file.read(2**20):
             checksum.update(block)
     return {"path": str(Path(path).resolve()), "sha256": checksum.hexdigest()}
+
+
+def without_home(facts: Any) -> Any:
+    """Write the home folder as `~` in plain values, so that a report that is passed on does not name its author."""
+    home = re.escape(json.dumps(os.path.expanduser("~"))[1:-1])
+    return json.loads(re.sub(rf'(?<=["=]){home}(?=["/\\])', "~", json.dumps(facts)))
 
 
 def _commit() -> str | None:

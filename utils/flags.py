@@ -27,7 +27,6 @@ RECIPE_DEFAULTS = {
     "val_interval": 1,
     "data_aug": False,
 }
-SHIPPED_ONLY_HELP = "for downloaded files: refuse one that names any class but Lanecast's"
 
 
 def at_least(least: int, kind: type = int) -> Callable[[str], Any]:
@@ -75,7 +74,14 @@ def add_experiment_flags(parser: argparse.ArgumentParser, modes: tuple[str, ...]
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as in net.d_embed=64")
     add("--mode", choices=modes, default=modes[0], help="default: %(default)s")
     add("--seed", type=at_least(0), default=42, help="default: %(default)s")
-    add("--shipped_only", action="store_true", help=SHIPPED_ONLY_HELP)
+    add_trust_flags(parser)
+
+
+def add_trust_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the code that a checkpoint or a store names (default: only what you have named)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--trust_code", action="store_true", help="let it import any module")
+    add("--shipped_only", action="store_true", help="let it import none but Lanecast's")
 
 
 def add_machine_flags(parser: argparse.ArgumentParser) -> Callable[..., Any]:

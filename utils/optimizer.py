@@ -39,6 +39,11 @@ def names_a_class(name: object) -> bool:
     return isinstance(name, str) and ":" in name
 
 
+def moves_per_step(scheduler: object) -> bool:
+    """Return what `per_step="auto"` stands for. A class counts its arguments in moves, and most of them mean epochs."""
+    return not names_a_class(scheduler) or str(scheduler).endswith((":OneCycleLR", ":CyclicLR"))
+
+
 class GroupSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One entry of `param_groups`. Its rate follows the schedule, in a fixed ratio to the other parameters'."""
 
@@ -66,7 +71,7 @@ class OptSettings(Settings):
     lr_scale_func: str | None = "none"
     scheduler: str | None = "none"  # a name in SCHEDULES, or a "module:Class"
     scheduler_args: dict[str, Any] | None = None  # the arguments of that class
-    per_step: bool = False  # move along the schedule at every step, not once an epoch
+    per_step: bool = False  # move along the schedule at every step, not once an epoch. A config may say "auto"
     T_max: NotNegative | None = None  # the run's number of epochs, if None
     T_warmup: NotNegative | None = 1
     eta_min: NotNegative | None = 0.0
@@ -79,6 +84,8 @@ class OptSettings(Settings):
     def read(cls, cfg: Mapping[str, Any], section: str = "") -> "OptSettings":
         """Check the section. A class's arguments may be any objects, such as functions, and are kept as they are."""
         arguments = {key: cfg[key] for key in ("opt_args", "scheduler_args") if key in cfg}
+        if cfg.get("per_step") == "auto":
+            cfg = {**cfg, "per_step": moves_per_step(cfg.get("scheduler"))}
         return replace(super().read(cfg, section), **arguments)
 
     def __post_init__(self) -> None:
@@ -500,7 +507,7 @@ def find_opt_class(key: str, reference: object, resolve: Callable[[object], type
         if key == "opt" and _needs_closure(found):
             raise UserError("its step needs a closure that computes the loss again, and training gives none.")
     except UserError as error:
-        raise UserError(f"opt.{key} is {reference!r}: {error}") from error
+        raise type(error)(f"opt.{key} is {reference!r}: {error}") from error
     return found
 
 

@@ -18,11 +18,14 @@ from utils.errors import UserError
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns them to the kernel, and each step faults them in again."""
+    """Have glibc reuse large blocks. By default it returns them to the kernel, and each step faults them in again.
+
+    This changes the whole process, so only the scripts call it.
+    """
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**28)
+        mallopt(mmap_threshold, 2**25)  # 32 MB, the most that glibc took before 2.35
 
 
 def peak_memory_mb() -> float:

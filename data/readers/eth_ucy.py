@@ -19,7 +19,7 @@ from data.readers.source import Download, Source, fingerprint_of, require_folder
 from data.readers.tracks import TrackRows, build_tracks
 from data.scene import Scene
 from data.spec import Spec
-from data.vocabulary import Kind, Role
+from data.vocabulary import FOLD, Kind, Role
 from utils.errors import UserError, some
 
 STANDARD_ROWS = {  # of each recording, in the files that published scores are for
@@ -42,6 +42,7 @@ TEST_RECORDINGS = {
 LEAST_PEOPLE = {"A": 1, "B": 2}  # by convention: the people who must be present throughout a window
 TRAIN_PERCENT = 80  # of a recording's frames, in a fold that does not test on it; the rest validate
 _FILE_NAME = re.compile(rf"({'|'.join(STANDARD_ROWS)})(?:_(train|val))?\.(?:txt|csv|tsv)", re.IGNORECASE)
+_TRANSPOSED = "true_pos_.csv"  # the name of each recording, as STAR and SR-LSTM ship them
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class WindowReader:
         window = _window(self.recordings[name].observations, first_frame, self.spec)
         people, track = np.unique(window.person, return_inverse=True)
         complete = np.bincount(track) == self.spec.steps
-        role = np.where(complete, Role.SCORED, Role.UNSCORED)
+        role = np.where(complete, Role.SCORED, Role.UNSCORED)  # `past.py` keeps these, and their order, from a model
         role[complete.argmax()] = Role.FOCAL  # a scene needs one, though all its scored people count alike
         rows = TrackRows(
             ids=[str(person) for person in people],
@@ -119,7 +120,7 @@ class FoldSplit:
 
     @property
     def variant(self) -> str:
-        return f"fold {self.fold}, convention {self.convention}"
+        return f"{FOLD}{self.fold}, convention {self.convention}"
 
     @property
     def notes(self) -> list[str]:
@@ -156,7 +157,7 @@ class EthUcyDownload(Download):
 
     @staticmethod
     def recognises(files: Sequence[PurePath]) -> bool:
-        return any(_FILE_NAME.fullmatch(path.name) for path in files)
+        return any(_FILE_NAME.fullmatch(path.name) or path.name.lower() == _TRANSPOSED for path in files)
 
     def sources(self) -> Mapping[str, Source]:
         recordings = find_recordings(self.root)
@@ -185,6 +186,12 @@ def find_recordings(root: Path) -> dict[str, _RecordingFiles]:
         if all(copies[name, part] for part in parts):
             recordings[name] = _RecordingFiles(tuple(_one_of(copies[name, part]) for part in parts))
     if missing := [f"{name}.txt" for name in STANDARD_ROWS if name not in recordings]:
+        if any(PurePath(name).name.lower() == _TRANSPOSED for name in walk(root)):
+            raise UserError(
+                f"{root} holds ETH/UCY as STAR and SR-LSTM ship it: transposed, in files named {_TRANSPOSED}. Its ETH "
+                "is another version, with a row every 6 frames, whose scores do not compare with the benchmark's. "
+                "Give the eight text files, such as biwi_eth.txt, that Social-GAN and AgentFormer ship."
+            )
         raise UserError(f"{root} lacks {some(missing)}. Give the folder that holds all eight ETH/UCY files.")
     return recordings
 
@@ -208,6 +215,7 @@ _COLUMNS = {  # in their usual order, each with what a header may call it
     "y": r"(pos(ition)?)?y(pos|m)?",
 }
 _NUMBERED_HEADER = ["0", "1", "2", "3"]  # what pandas writes above columns that have no names
+_AGENTFORMER_WIDTH, _AGENTFORMER_PLACES = 17, (0, 1, 13, 15)  # its rows have a step in place of the frame
 _VALUE = re.compile(r"[-−+.]*\d|#N/A|#\S+[!?]$")  # what is meant as a number, or a spreadsheet's error in its place
 
 _NOT_BY_COMMAS = re.compile(r"^([^;\t|\r\n]*[;\t|]){3}.*", re.MULTILINE)  # a line whose commas are decimal marks
@@ -256,6 +264,9 @@ def _parse(text: str) -> np.ndarray:
             continue  # a title or a comment
         elif cells == _NUMBERED_HEADER and not rows:
             widths = [len(cells), len(cells) + 1]
+        elif len(cells) == _AGENTFORMER_WIDTH and cells[2].lower() == "pedestrian":
+            step, *rest = (_number(cells[place], number) for place in _AGENTFORMER_PLACES)
+            rows.append([step * FRAMES_PER_STEP, *rest])
         elif len(cells) not in widths:
             raise UserError(f"line {number} has {len(cells)} values, not {widths[0]}. A row is frame, id, x and y")
         else:

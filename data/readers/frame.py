@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from data.map_builder import MapBuilder, plain_lane_flags, scene_lanes
+from data.past import ordered_by_past
 from data.readers.files import require_columns, require_distinct
 from data.readers.tracks import TrackRows, build_tracks, estimated_velocity, heading_from, kinds_of, with_core
 from data.road_map import Element, Part, RoadMap
@@ -58,7 +59,7 @@ def from_dataframe(
     if spec.has_motion and missing:
         dense = _with_missing_motion(dense, missing, spec.step_s)
     pieces, road_map = _lanes(lanes, origin, spec)
-    return Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map)
+    return ordered_by_past(Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map))
 
 
 def _known_columns(tracks: Any, spec: Spec) -> pd.DataFrame:
@@ -94,8 +95,9 @@ def _rows(frame: pd.DataFrame, spec: Spec, focal: object, now: Any) -> TrackRows
         raise UserError(f"no focal track {focal_id!r} near the present. {nearest(focal_id, set(names))}")
     role = np.full(len(ids), Role.UNSCORED)
     if spec.agents != "focal":
-        steps_seen = pd.Series(step).groupby(track).nunique().to_numpy()
-        role[steps_seen == (spec.steps if step.max() >= spec.obs_len else spec.obs_len)] = Role.SCORED
+        steps = spec.steps if spec.scores_who_stays and step.max() >= spec.obs_len else spec.obs_len
+        steps_seen = pd.Series(step).where(step < steps).groupby(track).nunique().to_numpy()
+        role[steps_seen == steps] = Role.SCORED
     role[ids == focal_id] = Role.FOCAL
 
     types = None

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import os
 import zlib
 from collections import Counter
@@ -18,9 +19,11 @@ from data.readers.files import errors_name_file
 from data.road_map import RoadMap
 from data.scene import Lanes, Scene
 from data.spec import AV1, SPECS, DataSet, Spec
-from utils.classes import find_module, load_file, resolve_subclass
+from data.vocabulary import RECORDINGS
+from utils.classes import find_module, load_file, resolve_class
 from utils.errors import UserError, nearest, some
 from utils.processes import map_in_order
+from utils.trust import resolve_subclass
 
 
 class Source(Protocol):
@@ -28,8 +31,10 @@ class Source(Protocol):
 
     variant  text that tells it from other cuts of the same data set
     notes    a list of sentences that whoever reads its scores should know
+    gaps     a list of sentences on what it lacks of the whole split
 
     If its scenes are large, it may have `scenes_at_once`. A shard is then written in batches of that size.
+    If its fingerprint may miss a file that its reader opens, it has `reads_other_files`, and is always read anew.
     """
 
     @property
@@ -98,11 +103,13 @@ class SceneFiles(Download):
     def sources(self) -> Mapping[str, Source]:
         sources = {}
         for split, folder in split_folders(self.root, self.mode).items():
-            items = [name for name in walk(folder) if fnmatch(PurePath(name).name.lower(), self.pattern.lower())]
+            files = list(walk(folder))
+            items = [name for name in files if fnmatch(PurePath(name).name.lower(), self.pattern.lower())]
             if not items:
                 refuse_archives(folder, f"no {self.pattern} files")
                 raise UserError(f"{folder} holds no {self.pattern} files.")
-            sources[split] = _FileSplit(_FileReader(self, folder), items)
+            others = fingerprint_of(folder / name for name in sorted(set(files) - set(items)))
+            sources[split] = _FileSplit(_FileReader(self, folder), items, others)
         return sources
 
 
@@ -120,6 +127,9 @@ class _FileReader:
 class _FileSplit:
     files: _FileReader
     items: list[str]
+    others: str  # the fingerprint of the folder's other files, which a scene may be read with
+
+    reads_other_files = True
 
     @property
     def data_ver(self) -> Spec:
@@ -128,7 +138,7 @@ class _FileSplit:
     def fingerprint(self, items: list[str]) -> str:
         """Fingerprint the files and the reader's own code, so that mending it writes the scenes again."""
         code = Path(self.files.download.read.__code__.co_filename)
-        return fingerprint_of([code, *(self.files.folder / item for item in items)])
+        return self.others + fingerprint_of([code, *(self.files.folder / item for item in items)])
 
     def reader(self) -> _FileReader:
         return self.files
@@ -272,7 +282,7 @@ def first_files(root: Path) -> list[PurePath]:
 def reader_of(spec: Spec) -> type[Download]:
     if spec.reader is None:
         raise UserError(f'the data set {spec.name} names no reader. Give its Spec a reader="module:Class".')
-    return resolve_subclass(spec.reader, Download)
+    return resolve_subclass(spec.reader, Download, resolve=resolve_class)
 
 
 # --- A split to tune on, made from the train split alone ---
@@ -297,7 +307,22 @@ class _Part:
 
 
 def set_aside(train: Source, share: float, workers: int) -> dict[str, Source]:
-    """Split a source in two: as `val`, the blocks that hold at least `share` of its scenes; as `train`, the rest."""
+    """Divide a source in two: as `val`, at least `share` of its scenes; as `train`, the rest."""
+    variant = f"the train split, with {share:g} of it set aside as val"
+    if hasattr(train, "divide"):  # recordings, whose scenes overlap in time
+        rest, aside = train.divide(train.items, math.ceil(share * len(train.items)))
+        variant = f"{RECORDINGS}: {variant}"
+        if not (rest and aside):
+            raise UserError(
+                f"--set_aside {share:g} leaves no scene to train on that shares no row with those set aside. Give a "
+                "smaller share, or longer recordings."
+            )
+    else:
+        rest, aside = _divide_by_blocks(train, share, workers)
+    return {"train": cast(Source, _Part(train, rest, variant)), "val": cast(Source, _Part(train, aside, variant))}
+
+
+def _divide_by_blocks(train: Source, share: float, workers: int) -> tuple[list[str], list[str]]:
     items = train.items
     tasks = [items[start : start + _TASK_SCENES] for start in range(0, len(items), _TASK_SCENES)]
     with closing(map_in_order(partial(_blocks_of, train.reader()), tasks, min(workers, len(tasks)))) as results:
@@ -315,12 +340,8 @@ def set_aside(train: Source, share: float, workers: int) -> dict[str, Source]:
             f"--set_aside {share:g} leaves nothing to train on: the scenes lie in only {len(scenes_in)} blocks of "
             f"{BLOCK_M:g} m. Give a smaller share, or more scenes."
         )
-
-    def part(is_set_aside: bool) -> Source:
-        kept = [item for item, block in zip(items, blocks, strict=True) if (block in chosen) == is_set_aside]
-        return cast(Source, _Part(train, kept, f"the train split, with {share:g} of it set aside as val"))
-
-    return {"train": part(False), "val": part(True)}
+    aside = {item for item, block in zip(items, blocks, strict=True) if block in chosen}
+    return [item for item in items if item not in aside], [item for item in items if item in aside]
 
 
 def _blocks_of(reader: Reader, items: list[str]) -> list[str | None]:

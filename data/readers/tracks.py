@@ -46,7 +46,7 @@ def kinds_of(names: Sequence[str]) -> np.ndarray:
 
 
 def build_tracks(rows: TrackRows, horizon: Horizon) -> tuple[np.ndarray, Tracks]:
-    """Return the scene's origin and its tracks. Neither their order nor their kinds depend on a future row.
+    """Return the scene's origin and its tracks. Their kinds and roles are those of their last observed rows.
 
     Tracks that exist only in the future are left out: no model can see them.
     """

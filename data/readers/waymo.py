@@ -32,13 +32,15 @@ from utils.errors import UserError, some
 # --- Finding the scenarios in a download ---
 
 
-_SHARD = re.compile(r".*\.tfrecords?(-\d+(-of-\d+)?)?", re.IGNORECASE)
+_SHARD = re.compile(r".*\.tfrecords?(?:-(?P<number>\d+)(?:-of-(?P<count>\d+))?)?", re.IGNORECASE)
 _SPLITS = {"training": "train", "validation": "val", "testing": "test"}  # Waymo's names, and ours
 _WAYMOS_NAME = {ours: theirs for theirs, ours in _SPLITS.items()}
 _INTERACTIVE = "_interactive"
-_NAMES = [*_SPLITS, *(name + _INTERACTIVE for name in _SPLITS), "training_20s"]
+# A browser puts the bucket's folders into the name: uncompressed_scenario_training_training.tfrecord-00000-of-01000.
+_SPLIT_NAME = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})({_INTERACTIVE}|_20s)?(?![a-z])")
+_MOST_SHARDS = 10**5  # their numbers have five digits
 _UNNAMED = "unnamed"  # stands for the split of a file whose path names none
-_OTHER_FORMAT = "tf_example"
+_OTHER_DOWNLOAD = re.compile("tf_?example|lidar", re.IGNORECASE)  # these lie beside `scenario` in the bucket
 
 
 class WaymoDownload(Download):
@@ -63,9 +65,8 @@ class WaymoDownload(Download):
 
     def _choose(self, shards: Mapping[str, list[str]]) -> dict[str, str]:
         """Return Waymo's name for the files of each split that is to be written."""
-        is_one_folder = len(shards) == 1 and all("/" not in file for files in shards.values() for file in files)
-        if self.mode and (is_one_folder or list(shards) == [_UNNAMED]):
-            return {self.mode: next(iter(shards))}
+        if self.mode and list(shards) == [_UNNAMED]:
+            return {self.mode: _UNNAMED}
         chosen = {}
         for name, split in _SPLITS.items():
             options = [name + _INTERACTIVE, name] if self.convention == "interactive" else [name, name + _INTERACTIVE]
@@ -73,26 +74,38 @@ class WaymoDownload(Download):
             if found and self.mode in (None, split):
                 chosen[split] = found[0]
         if not chosen and self.mode:
-            raise UserError(f"{self.root} has no {self.mode} split, only {some(shards)} files. Give their own folder.")
+            raise UserError(f"{self.root} has no {self.mode} split, only {some(shards)} files.")
         if not chosen:
-            raise UserError(f"{self.root} has no training, validation or testing files. Name its split with --mode.")
+            way_out = "Name its split with --mode." if _UNNAMED in shards else "The 20 s scenarios are not read."
+            raise UserError(f"{self.root} has no training, validation or testing files. {way_out}")
         return chosen
 
 
 def _shards_by_split(root: Path) -> dict[str, list[str]]:
-    """List the shards by split, as paths from `root`. The nearest folder above one, or its own name, tells."""
+    """List the shards by split, as paths from `root`. A shard's own name tells, or else its nearest folder."""
     require_folder(root)
     files = [PurePath(name) for name in walk(root) if _SHARD.fullmatch(PurePath(name).name)]
-    files = [file for file in files if _OTHER_FORMAT not in file.parts] or files  # a whole download has both formats
+    files = [file for file in files if "scenario" in file.parts] or files
+    files = [file for file in files if not _OTHER_DOWNLOAD.search(str(file))] or files
     if not files:
         refuse_archives(root, "no TFRecord files")
         raise UserError(f"{root} holds no files such as validation.tfrecord-00000-of-00150.")
     shards = defaultdict(list)
     for file in files:
-        places = [*reversed(file.parent.parts), root.resolve().name, file.name.partition(".")[0]]
-        names = [_WAYMOS_NAME.get(place.lower(), place.lower()) for place in places]
-        shards[next((name for name in names if name in _NAMES), _UNNAMED)].append(str(file))
+        found = _SPLIT_NAME.search(file.name.lower())
+        own = found[0] if found else _folders_split(file.name.partition(".")[0])
+        above = next(filter(None, map(_folders_split, reversed(file.parent.parts))), "")
+        if own and above and own.partition("_")[0] != above.partition("_")[0]:
+            raise UserError(f"{root / file} lies among the {above} files, but its name says {own}. Move or rename it.")
+        above = above or _folders_split(root.resolve().name)
+        shards[(above if above.startswith(own) else own) or _UNNAMED].append(str(file))
     return shards
+
+
+def _folders_split(name: str) -> str:
+    """Return Waymo's name for the split that a folder is named after, or ""."""
+    name = _WAYMOS_NAME.get(name.lower(), name.lower())
+    return name if _SPLIT_NAME.fullmatch(name) else ""
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,15 @@ class WaymoSplit:
     @property
     def variant(self) -> str:
         return "interactive" if self.data_ver.interactive else ""
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence that names the missing shards, if the names of the others say how many there are."""
+        named = [found for file in self.files if (found := _SHARD.fullmatch(file)) and found["count"]]
+        count = max((int(found["count"]) for found in named), default=0)
+        missing = sorted(set(range(min(count, _MOST_SHARDS))) - {int(found["number"]) for found in named})
+        numbers = some(f"{number:05d}" for number in missing)
+        return [f"{len(missing)} of this split's {count} shards are missing: {numbers}"] if missing else []
 
     @cached_property
     def items(self) -> list[str]:

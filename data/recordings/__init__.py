@@ -6,6 +6,7 @@ import hashlib
 import math
 import os
 import warnings
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ from data.recordings.windows import Windows
 from data.road_map import RoadMap
 from data.scene import Lanes, Scene
 from data.spec import AV2, DataSet, Spec, find_spec
+from data.vocabulary import RECORDINGS
 from utils.arrays import described
 from utils.errors import UserError, some
 
@@ -123,7 +125,6 @@ def _warned(recording: Recording) -> Recording:
 # --- Recordings, cut into scenes at a stride, as a source for the feature store ---
 
 
-RECORDINGS = "recordings"  # the variant of a store that was cut from them
 _BROKEN = "broken"  # in place of a step, in the one item of a recording that gives no scenes
 
 
@@ -203,6 +204,16 @@ class RecordingSplit:
     def reader(self) -> RecordingReader:
         return self._reader
 
+    def divide(self, items: list[str], count: int) -> tuple[list[str], list[str]]:
+        """Divide scenes in two that share no row. The second part has `count`: whole recordings, and the end of one."""
+        presents = {item: (item.rpartition(":")[0], int(item.rpartition(":")[2])) for item in items if _is_scene(item)}
+        in_order = sorted(presents, key=lambda item: (zlib.crc32(presents[item][0].encode()), presents[item]))
+        aside = set(in_order[-count:])
+        cut, first = presents[in_order[-count:][0]] if presents else ("", 0)
+        reach = self._reader.open(cut).windows.reach if presents else 0
+        touching = {item for item, (name, now) in presents.items() if name == cut and first - now <= reach}
+        return [item for item in items if item not in aside and item not in touching], [i for i in items if i in aside]
+
     @cached_property
     def _survey(self) -> tuple[list[str], list[str]]:
         """The items and the notes, for which every recording is read, to learn how long it is."""
@@ -221,12 +232,11 @@ class RecordingSplit:
                 notes = [*notes, f"{len(steps) - len(with_agents)} scenes are left out, since nobody is seen then"]
             for note in notes:
                 noted[note].append(name)
-        notes = [f"{some(names, 3)}: {note}" for note, names in noted.items()]
-        if self.stride < self.data_ver.steps and len(items) > len(self._reader.paths):
-            notes.append(
-                f"these scenes are cut every {self.stride} steps and overlap, so intervals come out too narrow"
-            )
-        return items, notes
+        return items, [f"{some(names, 3)}: {note}" for note, names in noted.items()]
+
+
+def _is_scene(item: str) -> bool:
+    return not item.endswith(_BROKEN)
 
 
 def _by_id(paths: Sequence[Path]) -> dict[str, Path]:

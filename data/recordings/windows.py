@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -35,6 +36,11 @@ class Windows:
 
     def __len__(self) -> int:
         return len(self._presents_s)
+
+    @property
+    def reach(self) -> int:
+        """How many steps apart two presents may lie, and their scenes still be made from a row that they share."""
+        return self.spec.steps + 2 * math.ceil(self._resampler.bridged_s / self.spec.step_s)
 
     def whole_steps(self, stride: int) -> range:
         """Return the presents of the scenes whose past and future both lie within the recording."""
@@ -164,7 +170,7 @@ class Resampler:
     def __init__(self, observations: Observations, step_s: float) -> None:
         self._observations = observations
         frames_s, gap_s = observations.frames_s, observations.gap_s
-        self._bridged_s = _BRIDGED * max(gap_s, step_s)
+        self.bridged_s = _BRIDGED * max(gap_s, step_s)
         self.reach_s = min(gap_s, step_s / 2)  # beyond a track's first or last observation
         self._shares_frames = len(frames_s) > 1 and np.median(np.diff(frames_s)) > gap_s / 2
 
@@ -177,7 +183,7 @@ class Resampler:
         """Return the tracks at these rising times, [steps]. `now` is the place of the present among them."""
         time_s, present_s = self._observations.time_s, times_s[now]
         has_begun = time_s[self._first] <= present_s + SAME_S
-        tracks = np.flatnonzero(has_begun & (time_s[self._last] >= times_s[0] - self._bridged_s))
+        tracks = np.flatnonzero(has_begun & (time_s[self._last] >= times_s[0] - self.bridged_s))
 
         # Each is [tracks, steps], or broadcasts to that.
         before = self._latest_rows(tracks, times_s)
@@ -186,7 +192,7 @@ class Resampler:
         last = np.where(is_past, before[:, now, None], self._last[tracks, None])  # the last that may be read
         before, after = np.clip(before, first, last), np.clip(before + 1, first, last)
 
-        is_between = (before < after) & (time_s[after] - time_s[before] <= self._bridged_s)
+        is_between = (before < after) & (time_s[after] - time_s[before] <= self.bridged_s)
         is_after_nearer = np.abs(time_s[after] - times_s) < np.abs(times_s - time_s[before]) - SAME_S
         start = np.where(is_after_nearer & ~is_between, after, before)
         ahead_s = times_s - time_s[start]
@@ -218,7 +224,7 @@ class Resampler:
         observations = self._observations
         values = observations.values.take(start, 0)
         span_s = observations.time_s[other] - observations.time_s[start]
-        moves = (np.abs(ahead_s) > SAME_S) & (span_s != 0) & (np.abs(span_s) <= self._bridged_s)
+        moves = (np.abs(ahead_s) > SAME_S) & (span_s != 0) & (np.abs(span_s) <= self.bridged_s)
         share = (ahead_s[moves] / span_s[moves])[:, None]
         change = np.nan_to_num(observations.values[other[moves]] - values[moves])
         change[:, HEADING] = (change[:, HEADING] + np.pi) % (2 * np.pi) - np.pi  # the short way round

@@ -7,6 +7,7 @@ import itertools
 import json
 import zlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from data.past import ordered_by_past, without_future
 from data.road_map import DrivableRaster, RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
 from data.store.format import TEXTS, Details, arrays_of, checksum, decode, decode_city, unpack, with_details
+from data.vocabulary import RECORDINGS, Role
 from utils.errors import UserError, nearest, some
 
 
@@ -34,7 +37,7 @@ class Store:
             self.spec = find_spec(manifest.get("spec") or manifest["data_ver"])
             self.data_ver = self.spec.name
             self.variant: str = manifest.get("variant", "")
-            self.notes: list[str] = manifest.get("notes", [])
+            self.notes: list[str] = [note for note in manifest.get("notes", []) if _OUTDATED_NOTE not in note]
             self.fingerprint: str = manifest["fingerprint"]
             self.labelled: int = manifest["labelled"]
             self.skipped: list[str] = manifest["skipped"]
@@ -56,7 +59,7 @@ class Store:
         self._lanes: dict[str, Lanes] = {}
         self._road_maps: dict[str, RoadMap] = {}
         self._rasters: dict[str, DrivableRaster] = {}
-        self.whole_map = False
+        self.whole_map = self._hides_futures = False
         if whole_map:
             self.read_whole_map()
 
@@ -79,9 +82,15 @@ class Store:
             other.read_whole_map()
         return other
 
-    def __reduce__(self) -> tuple[Any, tuple[Path, bool, str]]:
+    def without_futures(self) -> Store:
+        """Return the same scenes, as they are known at their present."""
+        other = self.view(self.whole_map)
+        other._hides_futures = True
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the folder's name, so that a worker maps the files again."""
-        return _open_again, (self.folder, self.whole_map, self.fingerprint)
+        return _open_again, (self.folder, self.whole_map, self.fingerprint), {"_hides_futures": self._hides_futures}
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -97,18 +106,26 @@ class Store:
         if checksum(row) != row["checksum"]:
             raise self._damaged(f"scene {row['id']} in {name} fails its checksum")
         scene = decode(row, self.spec, self._city_lanes)
-        if not self.whole_map:
-            return scene
-        details = self._unpack(self._details[name], within, Details)
+        if self.whole_map:
+            scene = with_details(scene, self._details_of(scene, name, within), self._city_road_map)
+            if scene.map is None:
+                raise UserError(f"{self.folder}: the whole map is needed, but the reader gave scene {scene.id} none.")
+        if self.spec.scores_who_stays and not self.variant.startswith(RECORDINGS):  # it is stored in order of role
+            stored, scene = scene, ordered_by_past(scene)
+            if scene.tracks.role[0] != Role.FOCAL and not self.whole_map:
+                # Its origin will move. With the digits that float32 lost, not even the rounding tells where it was.
+                remainder = self._details_of(stored, name, within).tracks.get("xy_remainder")
+                scene = ordered_by_past(replace(stored, tracks=replace(stored.tracks, xy_remainder=remainder)))
+        return without_future(scene) if self._hides_futures else scene
+
+    def _details_of(self, scene: Scene, shard_name: str, row: int) -> Details:
+        details = self._unpack(self._details[shard_name], row, Details)
         if details.scene_id != scene.id:
-            raise self._damaged(f"the details of {name} are those of other scenes")
-        scene = with_details(scene, details, self._city_road_map)
-        if scene.map is None:
-            raise UserError(f"{self.folder}: the whole map is needed here, but the reader gave scene {scene.id} none.")
-        return scene
+            raise self._damaged(f"the details of {shard_name} are those of other scenes")
+        return details
 
     def column(self, name: str) -> np.ndarray:
-        """Return the `id`, `tokens` or `labelled` of every scene."""
+        """Return the `id`, `city`, `checksum`, `tokens` or `labelled` of every scene."""
         return np.concatenate([self._shard(i).column(name) for i in range(len(self._files))])
 
     @cached_property
@@ -186,6 +203,7 @@ VERSION = 2  # version 1 had no details, and only the two Argoverse data sets
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
 SMALL_SCENES = 1024  # what --small keeps of a split
+_OUTDATED_NOTE = "so intervals come out too narrow"  # in older manifests of recordings
 Entry = dict[str, Any]  # a file in the manifest: its name, its size and its checksum
 
 
@@ -221,7 +239,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def gaps_in(manifest: dict[str, Any]) -> list[str]:
     """Return a sentence for each way in which the store holds less than its split."""
-    gaps = []
+    gaps = list(manifest.get("gaps", []))
     skipped = manifest["skipped"]
     read = manifest["scenes"] + len(skipped)
     whole = manifest.get("split_scenes")  # release 0.1.0 did not record it

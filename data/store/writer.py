@@ -11,7 +11,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -25,10 +25,11 @@ from data.readers.source import CityReader, Reader, Source, whole_count
 from data.spec import Spec, find_spec
 from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry, map_table
 from data.store.format import details_of, encode, encode_city, pack, to_table
-from data.vocabulary import SYNTHETIC_CITY
+from data.vocabulary import RECORDINGS, SYNTHETIC_CITY
 from utils.errors import UserError, some
 from utils.files import file_name, only_writer, put_in_place, remove_leftovers, scratch_beside, write_json, writing
 from utils.processes import map_in_order
+from utils.trust import remember
 
 SHARD_SCENES = 1024
 _TASK_SCENES = 32
@@ -49,18 +50,21 @@ def write_store(
     progress: bool = False,
     shard_scenes: int = SHARD_SCENES,
     overwrite: bool = False,
-    origin: str | None = None,
+    origin: Sequence[str] = (),
 ) -> Written:
-    """Write a source's scenes to a folder. `origin` names their files' folder, and `overwrite` allows a loss."""
+    """Write a source's scenes to a folder. `origin` names what they are read from, and `overwrite` allows a loss."""
     folder.mkdir(parents=True, exist_ok=True)
     with only_writer(folder, "preprocess", "--save_dir"):
         check_folder(source, folder, overwrite, origin)
         remove_leftovers(folder, [".arrow", ".json"])
-        shards = _write_shards(source, folder, workers, progress, shard_scenes, origin)
+        for name in find_spec(source.data_ver).class_names:
+            remember(name)
+        is_anew = overwrite or getattr(source, "reads_other_files", False)
+        shards = _write_shards(source, folder, workers, progress, shard_scenes, origin, is_anew)
         return _finish(source, folder, shards, skip_bad)
 
 
-def check_folder(source: Source, folder: Path, overwrite: bool, origin: str | None) -> None:
+def check_folder(source: Source, folder: Path, overwrite: bool, origin: Sequence[str]) -> None:
     """Refuse a folder that `write_store` would refuse. Nothing is written."""
     refuse_other_files(folder, _header(source))
     if not overwrite:
@@ -74,13 +78,13 @@ def _header(source: Source) -> dict[str, Any]:
 
 
 def _write_shards(
-    source: Source, folder: Path, workers: int, progress: bool, size: int, origin: str | None
+    source: Source, folder: Path, workers: int, progress: bool, size: int, origin: Sequence[str], is_anew: bool
 ) -> list[_Shard]:
     items = source.items
     slices = {f"shard-{number:05d}.arrow": part for number, part in enumerate(_in_parts(items, size))}
     inputs = {name: source.fingerprint(part) for name, part in slices.items()}
-    done = _done_before(folder, find_spec(source.data_ver))
-    journal = _header(source) | {"origin": origin, "shards": done}
+    done = _done_before(folder, find_spec(source.data_ver), is_anew)
+    journal = _header(source) | {"origin": list(origin), "shards": done}
     write_json(folder / JOURNAL, journal)
 
     # A sound shard that lacks only its details is left as it is, and its store stays usable meanwhile.
@@ -111,14 +115,17 @@ def _write_shards(
     return [done[name] for name in slices]
 
 
-def _done_before(folder: Path, spec: Spec) -> dict[str, _Shard]:
-    """Return the journal's shards. If the user has changed their data set's `Spec` since, none of them can be kept."""
-    journal = read_json(folder / JOURNAL)
-    shards = journal.get("shards", {})
+def _done_before(folder: Path, spec: Spec, is_anew: bool) -> dict[str, _Shard]:
+    """Return the journal's shards. One that cannot be kept, such as one of another `Spec`, has no `input`.
+
+    With `is_anew`, shards are kept only from a run that was stopped on its way.
+    """
+    journal, is_same_spec = read_json(folder / JOURNAL), False
     with suppress(UserError):
-        if find_spec(journal.get("spec", journal.get("data_ver", ""))) == spec:
-            return shards
-    return {name: shard | {"input": None} for name, shard in shards.items()}
+        is_same_spec = find_spec(journal.get("spec", journal.get("data_ver", ""))) == spec
+    was_stopped = read_json(folder / UNFINISHED).get("broken") == []
+    is_kept = is_same_spec and (was_stopped or not is_anew)
+    return {name: shard if is_kept else shard | {"input": None} for name, shard in journal.get("shards", {}).items()}
 
 
 def _counted(parts: Iterator[TaskResult], bar: tqdm) -> Iterator[TaskResult]:
@@ -186,6 +193,7 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
         "fingerprint": hashlib.sha256(json.dumps([entries, cities]).encode()).hexdigest()[:16],
         "skipped": broken,
         "notes": list(getattr(source, "notes", [])),
+        "gaps": list(getattr(source, "gaps", [])),
         "shards": entries,
         "cities": cities,
         "details": details,
@@ -205,7 +213,7 @@ def _details_path(path: Path) -> Path:
 
 
 def _mark_unfinished(folder: Path) -> None:
-    if not (folder / UNFINISHED).exists():
+    if read_json(folder / UNFINISHED).get("broken") != []:
         write_json(folder / UNFINISHED, {"broken": []})
 
 
@@ -314,6 +322,7 @@ def _crc32(path: Path) -> int:
 
 
 JOURNAL = ".journal.json"
+_SCENES_COMPARED = 32
 _OURS = re.compile(r"(details-|raster-)?(shard-\d{5}|city-.+)\.arrow|manifest\.json|unfinished\.json")
 
 
@@ -342,33 +351,39 @@ def refuse_other_files(folder: Path, header: dict[str, Any]) -> None:
         )
 
 
-def refuse_loss(folder: Path, source: Source, origin: str | None) -> None:
-    """Refuse to replace real scenes by fewer, unless those are all that is left in `origin`, where they came from."""
-    count = len(source.items)
-    is_synthetic = getattr(source, "is_synthetic", False)
-    if is_synthetic:
-        newcomers = "synthetic ones"
-    elif count < whole_count(source):
-        newcomers = f"the first {count} alone"
-    elif origin not in (None, read_json(folder / JOURNAL).get("origin")):
-        newcomers = f"the {count} in {origin}"
-    else:
+def refuse_loss(folder: Path, source: Source, origin: Sequence[str]) -> None:
+    """Refuse to replace real scenes by synthetic ones, by a part of them, or by others from another place."""
+    count, before = len(source.items), read_json(folder / JOURNAL).get("origin") or ["elsewhere"]
+    before = before.split(", ") if isinstance(before, str) else before  # as an older journal has them
+    is_synthetic, is_cut = getattr(source, "is_synthetic", False), count < whole_count(source)
+    is_from_elsewhere = bool(origin) and not set(before) <= set(origin)
+    if not (is_synthetic or is_cut or is_from_elsewhere):
         return  # the usual case, in which no shard is opened
-    held = _count_real_scenes(folder)
-    if held > (0 if is_synthetic else count):
+    held = _real_scenes(folder)
+    if not held:
+        return
+    if is_synthetic or count < len(held) or (is_from_elsewhere and not _begins_with(source, held)):
+        newcomers = f"the first {count} alone" if is_cut else f"the {count} in {some(origin)}"
+        together = " give --tracks all the files at once, or" if getattr(source, "variant", "") == RECORDINGS else ""
         raise UserError(
-            f"{folder} holds {held} real scenes, which would be replaced by {newcomers}. "
-            "Choose another --save_dir, or add --overwrite."
+            f"{folder} holds {len(held)} real scenes from {some(before)}, which would be replaced by "
+            f"{'synthetic ones' if is_synthetic else newcomers}. To keep both,{together} choose another --save_dir. "
+            "To replace them, add --overwrite."
         )
 
 
-def _count_real_scenes(folder: Path) -> int:
-    """Count the real scenes in the shards themselves, so that no journal or manifest is needed."""
-    count = 0
-    for path in folder.glob("shard-*.arrow"):
-        try:
-            cities = map_table(path)["city"].to_pylist()
-        except (OSError, KeyError, ValueError, pa.ArrowException):
-            continue  # a damaged shard has nothing left to lose
-        count += sum(city != SYNTHETIC_CITY for city in cities)
-    return count
+def _real_scenes(folder: Path) -> list[int]:
+    """Return the checksums of the real scenes in the shards themselves, so that no journal or manifest is needed."""
+    checksums = []
+    for path in sorted(folder.glob("shard-*.arrow")):
+        with suppress(OSError, KeyError, ValueError, pa.ArrowException):  # a damaged shard has nothing left to lose
+            rows = map_table(path).select(["city", "checksum"]).to_pylist()
+            checksums += [row["checksum"] for row in rows if row["city"] != SYNTHETIC_CITY]
+    return checksums
+
+
+def _begins_with(source: Source, checksums: list[int]) -> bool:
+    """Whether a source seems to hold these scenes, as a download that was moved does. A few of them are read."""
+    places = [*range(0, len(checksums), 1 + len(checksums) // _SCENES_COMPARED), len(checksums) - 1]
+    read = read_task(source.reader(), find_spec(source.data_ver), [source.items[place] for place in places])
+    return read.scenes["checksum"].to_pylist() == [checksums[place] for place in places]

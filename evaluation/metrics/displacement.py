@@ -125,6 +125,21 @@ def _collides_with_another(paths: np.ndarray, collision_m: float) -> np.ndarray:
     return np.asarray(pairs.any(1))
 
 
+class WindowErrors(Metric):
+    """Social-GAN's rule: one sample serves a whole window. The means are over the people of all windows.
+
+    Sample k is everyone's k-th most probable mode. The mean and the final error each take their best sample.
+    """
+
+    names = ("window_minade", "window_minfde")
+    multi_agent = True
+
+    def rows(self, truth: Truth, forecast: Forecast) -> Columns:
+        known = truth.valid.any(1)
+        errors = errors_m(forecast.top(self.rules.k).xy[known], truth.xy[known], truth.valid[known])  # [people, modes]
+        return {name: error[:, error.sum(0).argmin()] for name, error in zip(self.names, errors, strict=True)}
+
+
 # --- Whether forecasts keep to the road ---
 
 

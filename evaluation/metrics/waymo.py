@@ -16,7 +16,7 @@ from data.readers.tracks import with_estimated_motion
 from data.scene import Scene, select_agents
 from data.spec import Spec, steps_in
 from data.vocabulary import Kind
-from evaluation.forecast import Forecast, are_worlds, form_worlds
+from evaluation.forecast import Forecast, form_worlds
 from evaluation.metrics.base import Columns, Metric, Resampler, Rules
 from evaluation.truth import Truth
 from utils.arrays import last_seen
@@ -58,7 +58,7 @@ def submitted_modes(forecast: Forecast, spec: Spec, modes: int) -> SubmittedMode
 
 def _pair(forecast: Forecast, spec: Spec, modes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return a pair's worlds, [1, 2, worlds, steps, 2], and confidences, [1, worlds]. Joint ones stay as given."""
-    if are_worlds(forecast.prob) if forecast.joint is None else forecast.joint:
+    if forecast.joint:
         return forecast.xy[None], forecast.prob[:1]
     xy, prob = form_worlds(forecast.xy, forecast.prob, modes, False, spec.collision_m)
     return xy[None], prob[None]

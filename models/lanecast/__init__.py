@@ -125,7 +125,6 @@ class Lanecast(Forecaster):
 
     settings_type = LanecastSettings
     uses_every_parameter = True
-    joint = False
     error_basis: Tensor
     lenses: Tensor
 

@@ -5,9 +5,10 @@ On a CPU the tensor forms spend their time on operator calls and padding. A GPU,
 
 import inspect
 import os
+import pickle
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from numbers import Number
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 import torch
+from numba.core.caching import FunctionCache
 from torch import Tensor
 
 from models.layers import LEAST_LOGIT
@@ -71,10 +73,26 @@ def _with_numba(function: Function, **options: Any) -> Function:
     # Numba keeps the machine code on disk under this name. By itself it would notice an edit only in the same file.
     function.__qualname__ += f"_{_checksum(function):08x}"
     options |= {"nogil": True, "forceinline": True, "error_model": "numpy"}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # no folder is writable, so each process compiles for itself
-        return numba.njit(**options)(function)
+    dispatcher = numba.njit(**options)(function)
+    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
+        dispatcher._cache = _Cache(function)  # as `cache=True` sets it
+    return dispatcher
+
+
+class _Cache(FunctionCache):
+    """Numba's cache on disk. If it is full or damaged, that costs a compilation, and stops nothing."""
+
+    def load_overload(self, *args: Any) -> Any:
+        try:
+            return super().load_overload(*args)
+        except Exception:  # a pickle that was cut short may raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *args: Any) -> None:
+        with suppress(OSError, EOFError, pickle.UnpicklingError):
+            super().save_overload(*args)
 
 
 def _checksum(function: Callable[..., Any]) -> int:

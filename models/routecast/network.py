@@ -58,7 +58,6 @@ class Routecast(Forecaster):
 
     settings_type = RoutecastSettings
     uses_every_parameter = True
-    joint: bool | None = False
     compiles_whole = True
     allows_inference_mode = True
     spline: Tensor

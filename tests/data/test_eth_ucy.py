@@ -10,8 +10,9 @@ import visualize
 from data.readers.eth_ucy import STANDARD_ROWS, TEST_RECORDINGS, EthUcyDownload, read_rows
 from data.spec import ETH_UCY
 from data.store import Store
+from evaluation.forecast import Forecast
 from evaluation.scores import Scores
-from evaluation.truth import truth_of
+from evaluation.truth import Truth, truth_of
 from tests.support import TINY, evaluate, predictor_for, read_json, write_pedestrians
 from utils.errors import UserError
 
@@ -180,3 +181,37 @@ def test_a_file_saved_another_way_has_the_same_rows(download, save, way):
 def test_a_broken_file_is_named_with_its_cause(save, cause):
     with pytest.raises(UserError, match=f"biwi_eth.txt: .*{cause}"):
         read_rows(save(BROKEN[cause]))
+
+
+def test_agentformers_17_columns_give_the_same_scenes_and_stars_layout_is_named(tmp_path):
+    for layout in ("wide", "transposed"):
+        for path in write_pedestrians(tmp_path / "plain").iterdir():
+            frame, person, x, y = np.loadtxt(path).T
+            (tmp_path / layout / path.stem).mkdir(parents=True)
+            if layout == "transposed":
+                np.savetxt(tmp_path / layout / path.stem / "true_pos_.csv", [frame, person, x, y], delimiter=",")
+                continue
+            cells = zip(frame / 10, person, x, y, strict=True)
+            rows = [f"{step} {who} Pedestrian {'-1.0 ' * 10}{x} -1.0 {y} -1.0\n" for step, who, x, y in cells]
+            (tmp_path / layout / path.stem / path.name).write_text("".join(rows))
+    for layout in ("plain", "wide"):
+        assert run("--data_dir", tmp_path / layout, "--mode", "test", "--save_dir", tmp_path / f"from_{layout}") == 0
+    assert stores(tmp_path / "from_wide") == stores(tmp_path / "from_plain") != {}
+    with pytest.raises(UserError, match="STAR.*transposed.*Its ETH is another version"):
+        run("--data_dir", tmp_path / "transposed", "--save_dir", tmp_path / "refused")
+
+
+def test_by_social_gans_rule_one_sample_serves_a_whole_window():
+    def window(errors_m):
+        """Each person's error at each step of each sample."""
+        people, xy = len(errors_m), np.stack([errors_m, np.zeros_like(errors_m)], -1)
+        ids, role = list("abc"[:people]), np.minimum(range(people), 1)
+        truth = Truth("", ids, np.ones(people, int), role, np.zeros((people, 12, 2)), np.ones((people, 12), bool))
+        return truth, Forecast("", ids, xy, np.full((people, 2), 0.5))
+
+    scores = Scores(ETH_UCY, joint=True)
+    scores.add(*window([[[1.0] * 12, [0.0] * 11 + [2.4]], [[0.0] * 12, [0.3] * 12]]))
+    keys = ("window_minade", "window_minfde", "minade_k", "minfde_k")
+    assert [scores.values()[key] for key in keys] == pytest.approx([0.25, 0.5, 0.1, 0.5])
+    scores.add(*window([[[4.0] * 12, [7.0] * 12]]))
+    assert scores.values()["window_minade"] == pytest.approx((0.25 * 2 + 4) / 3)  # a mean over people, not windows

@@ -14,7 +14,7 @@ from data.store import Store
 from data.store.writer import write_store
 from data.vocabulary import Flag, Kind, Role
 from tests.made_up_waymo import CORNER, NOW, double, nested, record, scenario, whole, write_waymo
-from tests.support import assert_same_scene
+from tests.support import assert_same_scene, evaluate, read_json
 from utils.errors import UserError
 
 SHARD = "validation.tfrecord-00000-of-00001"
@@ -149,3 +149,47 @@ def test_the_interactive_challenge_needs_a_pair():
 def test_messages_of_one_length_may_have_different_fields():
     encoded = [double(1, 1) + double(2, 2), double(2, 3) + double(3, 4), b"", double(3, 5) + double(1, 6)]
     assert as_columns(encoded, Points, absent=-1).tolist() == [[1, 2, -1], [-1, 3, 4], [-1, -1, -1], [6, -1, 5]]
+
+
+def as_a_browser_names_it(split, download="scenario"):
+    return f"uncompressed_{download}_{split}_{split}.tfrecord-00000-of-00001"
+
+
+def test_shards_as_a_browser_names_them_go_to_their_own_splits(tmp_path):
+    write_shard(tmp_path, [record(scenario(name)) for name in "ab"], as_a_browser_names_it("training"))
+    write_shard(tmp_path, [record(scenario("c"))], as_a_browser_names_it("validation"))
+    write_shard(tmp_path, [record(b"other")], as_a_browser_names_it("validation", "tf_example"))
+    for flags in ([], ["--mode", "train"], ["--mode", "val"]):
+        assert run(tmp_path, *flags) == 0
+        assert [list(Store(tmp_path / split).positions) for split in ("train", "val")] == [["a", "b"], ["c"]]
+    with pytest.raises(UserError, match="has no test split"):
+        run(tmp_path, "--mode", "test")
+
+
+def test_mode_never_takes_shards_whose_names_show_another_split(tmp_path):
+    write_shard(tmp_path, [record(scenario("a"))], as_a_browser_names_it("validation_interactive"))
+    with pytest.raises(UserError, match="has no train split, only validation_interactive files"):
+        run(tmp_path, "--mode", "train")
+    assert run(tmp_path) == 0 and Store(tmp_path / "val").spec.interactive
+    (tmp_path / "raw" / "training").mkdir()
+    write_shard(tmp_path, [record(scenario("b"))], f"training/{SHARD}")
+    with pytest.raises(UserError, match="lies among the training files, but its name says validation"):
+        run(tmp_path)
+
+
+def test_of_the_whole_bucket_only_the_scenarios_are_read(tmp_path):
+    write_waymo(tmp_path / "raw")
+    for download in ("lidar_and_camera", "tf_example", "occupancy_flow_challenge"):
+        (tmp_path / "raw" / download / "training").mkdir(parents=True)
+        write_shard(tmp_path, [record(b"other")], f"{download}/training/1a2b3c.tfrecord")
+    assert run(tmp_path) == 0 and len(Store(tmp_path / "train")) == 4
+
+
+def test_a_split_that_lacks_shards_names_them_and_its_submission_is_not_complete(tmp_path, capsys):
+    for number in (0, 2):
+        write_shard(tmp_path, [record(scenario(str(number)))], f"validation.tfrecord-{number:05d}-of-00004")
+    run(tmp_path)
+    flags = ["--adv_cfg_path", "config.constant_velocity_waymo_cfg", "--features_dir", tmp_path]
+    evaluate(tmp_path, *flags, "--submission", tmp_path / "entry.tar.gz")
+    assert "submission, NOT COMPLETE" in capsys.readouterr().out
+    assert "2 of this split's 4 shards are missing: 00001, 00003" in read_json(tmp_path / "report.json")["notes"]

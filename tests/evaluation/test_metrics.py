@@ -6,9 +6,9 @@ import pytest
 from data.spec import SPECS
 from data.store import Store
 from evaluation.forecast import Forecast, ensemble, form_worlds
+from evaluation.intervals import bootstrap
 from evaluation.metrics.base import Rules
 from evaluation.metrics.displacement import Av1Displacement, Displacement, leaves_area
-from evaluation.scores import bootstrap
 from evaluation.truth import Truth, manoeuvre, truth_of
 from tests.support import official_av2, write_submission
 from utils.errors import UserError

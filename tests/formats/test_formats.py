@@ -178,6 +178,9 @@ def test_a_waymo_and_a_recordings_store_give_their_reports_again(tmp_path, name,
     config = f"config.constant_velocity_{data_ver}_cfg"
     evaluate(tmp_path, "--adv_cfg_path", config, "--features_dir", V2 / name, "--agents", "scored")
     report = read_json(V2 / name / "result" / "report.json")
+    estimates = [*report["metrics"].values(), *(one for kind in report["by_kind"].values() for one in kind.values())]
+    for estimate in estimates if name == "recording" else ():  # its windows overlap, and were drawn one by one
+        del estimate["low"], estimate["high"]
     assert_holds(read_json(tmp_path / "report.json"), {key: report[key] for key in ("metrics", "by_kind", "worst")})
     groups = ["--group", "then", str(V2 / name / "result"), "--group", "now", str(tmp_path)]
     compare.main([*groups, "--output", str(tmp_path / "table.csv")])

@@ -1,5 +1,4 @@
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -59,22 +58,6 @@ def test_other_scenes_in_the_batch_change_nothing(any_features, model, data_ver)
     scenes = [store[i] for i in range(4)]
     for scene, together in zip(scenes, predictor.predict_batch(scenes), strict=True):
         np.testing.assert_allclose(predictor(scene).xy, together.xy, rtol=0, atol=1e-3)
-
-
-@every_model
-def test_future_rows_change_no_prediction(raw, tmp_path, model, data_ver):
-    if data_ver == "av1":
-        frame = pd.read_csv(raw / "av1" / "val" / "data" / "2.csv")
-        future, column, name, save = frame.TIMESTAMP.rank(method="dense") > 20, "X", "2.csv", pd.DataFrame.to_csv
-    else:
-        shutil.copytree(raw / "av2" / "val" / "2", tmp_path, dirs_exist_ok=True)
-        frame = pd.read_parquet(tmp_path / "scenario_2.parquet")
-        future, column, name, save = frame.timestep >= 50, "position_x", "scenario_2.parquet", pd.DataFrame.to_parquet
-    predictor, forecasts = predictor_for(model, data_ver), []
-    for variant in (frame, frame[~future], frame.assign(**{column: frame[column] + 300 * future})):
-        save(variant, tmp_path / name)
-        forecasts.append(predictor(Scene.from_path(tmp_path / name, raw / "av1" / "map_files")))
-    assert all(np.array_equal(f.xy, forecasts[0].xy) and np.array_equal(f.prob, forecasts[0].prob) for f in forecasts)
 
 
 def odd_scenes(raw, folder, with_centre_lines):

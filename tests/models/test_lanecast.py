@@ -51,7 +51,7 @@ def test_the_attack_is_bounded_smooth_and_moves_only_the_focal_past(trained, fea
     store = Store(features / "av1" / "val")
     batch = batch_of([store[i] for i in range(5)])
     attack = Attack(Pipeline(Predictor.from_checkpoint(trained["av1"], "cpu").net), 20, 1.5, batch_size=2)
-    for changed in (attack.worst(batch), attack.noise(batch)):
+    for changed in (attack.worst(batch, batch), attack.noise(batch, batch)):
         offsets = changed.observed.xy - batch.observed.xy
         assert 1 < offsets.norm(dim=-1).max() < 1.5 + 1e-4 and not offsets[:, 1:].any()
         assert offsets.diff(n=2, dim=2).norm(dim=-1).max() / 0.1**2 < ACCELERATION_M_S2 + 0.01

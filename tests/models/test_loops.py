@@ -1,9 +1,11 @@
 """Routecast's compiled loops give the results of its tensor forms."""
 
+import errno
 import importlib
 import sys
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,7 @@ from data.store import Store
 from data.vocabulary import Flag
 from loader.predictor import run_network
 from models.inputs import Motion
+from models.routecast import jit
 from models.routecast.jit import soft_weight, without_loops
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
 from models.routecast.network import Routecast
@@ -195,3 +198,28 @@ def test_stored_machine_code_is_not_used_after_a_change_in_another_file(tmp_path
         return outcome
 
     assert [result_and_whether_it_was_stored(size) for size in (1, 1, 3)] == [(2, False), (2, True), (6, False)]
+
+
+def doubled(number):
+    return 2 * number
+
+
+@pytest.mark.parametrize("fault", ["*.nbi", "*.nbc", "full"])
+def test_a_cache_that_is_damaged_or_full_only_costs_a_compilation(tmp_path, monkeypatch, fault):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def anew():
+        doubled.__qualname__ = "doubled"
+        return jit.compiled(doubled)
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    if fault == "full":
+        monkeypatch.setattr(numba.core.caching.IndexDataCacheFile, "_open_for_write", full)
+        assert anew()(2) == 4 and not list(tmp_path.rglob("*.nb?"))
+        return
+    anew()(1)
+    (path,) = tmp_path.rglob(fault)
+    path.write_bytes(path.read_bytes()[:40])
+    assert anew()(2) == 4
+    assert (mended := anew())(3) == 6 and mended.stats.cache_hits

@@ -1,3 +1,5 @@
+from argparse import Namespace
+
 import numpy as np
 import pytest
 import torch
@@ -80,3 +82,19 @@ def test_outputs_and_gradients_equal_the_plain_versions(data_ver, settings, devi
         loader.get_loss_fn()(out, batch)["loss"].backward()
         results.append([out["xy"], out["prob"], *(parameter.grad for parameter in net.parameters())])
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("data_ver", ["av1", "av2"])
+@pytest.mark.parametrize("curve", ["bezier", "monomial"])
+def test_a_checkpoint_from_its_authors_code_is_read_with_the_curve_that_continues_a_drive(tmp_path, data_ver, curve):
+    net = loader_for("simpl", data_ver, f"net.param_out={curve}").get_model()
+    straight = torch.zeros(net.pred_len, 2)
+    straight[:, 0] = 0.9 * torch.arange(1, net.pred_len + 1)  # 9 m/s
+    with torch.no_grad():
+        net.pred_net.reg[-1].bias.copy_((torch.linalg.pinv(net.pred_net.points) @ straight).flatten())
+    torch.save({"epoch": 1, "state_dict": net.state_dict()}, tmp_path / "theirs.tar")
+    other = "bezier" if curve == "monomial" else "monomial"
+    for settings, expected in (([], curve), ([f"net.param_out={other}"], other)):
+        loader = Loader(Namespace(set=[*TINY["simpl"], *settings]), "cpu", verbose=False)
+        loader.set_resume(tmp_path / "theirs.tar")
+        assert loader.get_model().settings.param_out == expected

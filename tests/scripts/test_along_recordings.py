@@ -9,7 +9,7 @@ from data.spec import AV1
 from data.store import Store
 from loader import Predictor
 from tests.made_up_recordings import drive, write_geojson, write_sensor_log
-from tests.support import assert_same_scene, evaluate
+from tests.support import assert_same_scene, evaluate, read_json
 from utils.errors import UserError
 
 
@@ -32,7 +32,7 @@ def test_tracks_are_cut_at_a_stride_scored_and_animated(files, capsys):
     assert_same_scene(store[1], Recording.from_path("drive.csv", "lanes.geojson").windows(AV1).scene(29))
 
     scores = evaluate(files, "--adv_cfg_path", "config.constant_velocity_av1_cfg", "--features_dir", "features")
-    assert 0 < scores["minfde_k"] < 1.5 and "intervals come out too narrow" in (files / "report.json").read_text()
+    assert 0 < scores["minfde_k"] < 1.5 and read_json(files / "report.json")["groups"] == 2
     flags = "--features_dir features --predictions predictions.parquet --inches 3 --output drive.gif --recording"
     visualize.main([*flags.split(), "drive"])
     with Image.open("drive.gif") as gif:

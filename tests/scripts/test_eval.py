@@ -92,7 +92,7 @@ def test_the_official_package_reads_and_scores_our_submissions_as_we_do(features
             xy = truth.xy[:, None] + random.normal(0, 3, (count, 6, 1, 2))
             xy[-1, :, 9] = xy[0, :, 9] if count > 1 else xy[-1, :, 9]  # modes of the same number collide
             prob = np.full((count, 6), 1 / 6) if tied else random.dirichlet(np.ones(6), count)
-            add(Forecast(truth.scene_id, truth.track_ids, xy, prob))
+            add(Forecast(truth.scene_id, truth.track_ids, xy, prob, joint=tied))
     flags = ["--features_dir", features / "av2", "--agents", agents, "--submission", tmp_path / "entry.parquet"]
     ours = evaluate(tmp_path, "--predictions", tmp_path / "modes.parquet", *flags)
 

@@ -3,14 +3,18 @@
 import resource
 import tempfile
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from evaluation.forecast import Forecast
-from tests.support import TINY, evaluate, loader_for, read_json, write_submission
+from evaluation.predictions import PredictionFile
+from models.constant_velocity import ConstantVelocity
+from tests.support import TINY, USER, evaluate, finish, loader_for, read_json, start, write_submission
 from utils.errors import UserError
 from utils.files import only_writer
 
@@ -122,3 +126,51 @@ def test_a_submission_that_does_not_fit_on_the_disk_leaves_the_earlier_one(tmp_p
 def test_compiling_for_several_gpus_in_one_process_is_refused(trained, tmp_path):
     with pytest.raises(UserError, match="--compile does not work with several --device_ids"):
         evaluate(tmp_path, "--model_path", trained["av1"], "--compile", "--device_ids", 0, 1)
+
+
+SAMPLER = ["--adv_cfg_path", USER / "spy_cfg.py", "--set", "net.network=spy:Sampler", "--agents", "complete"]
+
+
+def test_a_sampler_scores_the_same_at_any_batch_size_and_its_draws_are_no_worlds(features, tmp_path):
+    flags = [*SAMPLER, "--features_dir", features / "av1"]
+    one, many = (evaluate(tmp_path / str(size), *flags, "--val_batch_size", size) for size in (1, 4))
+    assert one == many != evaluate(tmp_path / "seed", *flags, "--seed", 1)
+
+    # The same rows in somebody else's file, which does not say what they are, are read as worlds.
+    ours, theirs = tmp_path / "1" / "predictions.parquet", tmp_path / "theirs.parquet"
+    pq.write_table(pq.read_table(ours).replace_schema_metadata(None), theirs)
+    assert PredictionFile(ours).joint is False
+    assert (
+        evaluate(tmp_path, "--predictions", ours, *flags[-4:]) == one
+        and not read_json(tmp_path / "report.json")["notes"]
+    )
+    assert evaluate(tmp_path, "--predictions", theirs, *flags[-4:])["world_minfde"] != one["world_minfde"]
+    assert "read with 7 scenes as joint worlds" in " ".join(read_json(tmp_path / "report.json")["notes"])
+
+
+@pytest.mark.slow
+def test_a_sampler_scores_the_same_on_any_number_of_ranks(features, tmp_path):
+    flags = [*SAMPLER, "--features_dir", features / "av1", "--val_batch_size", 2]
+    finish(start("eval.py", *flags, "--output_dir", tmp_path / "ranks", "--workers", 1, processes=3))
+    assert read_json(tmp_path / "ranks" / "metrics.json") == evaluate(tmp_path, *flags)
+
+
+def test_the_latency_of_a_single_batch_leaves_out_the_warm_up(features, tmp_path, monkeypatch):
+    clock, forward = [0.0], ConstantVelocity.forward
+
+    def slow_at_first(self, inputs):
+        clock[0] += 0.007 if clock[0] else 10
+        return forward(self, inputs)
+
+    monkeypatch.setattr(ConstantVelocity, "forward", slow_at_first)
+    monkeypatch.setattr("loader.score.time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    evaluate(tmp_path, "--adv_cfg_path", "config.constant_velocity_av1_cfg", "--features_dir", features / "av1")
+    assert read_json(tmp_path / "report.json")["latency_ms"] == pytest.approx(1)
+
+
+def test_a_report_does_not_name_the_users_home(trained, features, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path.parent))
+    monkeypatch.chdir(tmp_path)
+    evaluate(tmp_path, "--model_path", trained["av1"], f"--features_dir={features / 'av1'}")
+    assert str(tmp_path.parent) not in (tmp_path / "report.json").read_text()
+    assert read_json(tmp_path / "report.json")["made_by"]["working_directory"] == f"~/{tmp_path.name}"

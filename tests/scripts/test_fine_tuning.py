@@ -141,7 +141,7 @@ def test_a_plateau_scheduler_reads_the_rank_metric(tmp_path):
 @pytest.mark.parametrize(
     ("name", "more", "message"),
     [
-        ("subprocess:Popen", [], "a stored name does not import it"),
+        ("subprocess:Popen", [], "which you have never named"),
         ("mine:Lion", ["--shipped_only"], "only the classes"),
     ],
 )

@@ -78,10 +78,10 @@ class Counting(TrajPredictionEvaluator):
     decoded, predicted = [], []
     decode, forward = Store.__getitem__, ScoringPipeline.forward
     monkeypatch.setattr(Store, "__getitem__", lambda self, index: decoded.append(index) or decode(self, index))
-    monkeypatch.setattr(ScoringPipeline, "forward", lambda *args: predicted.append(args[2]) or forward(*args))
-    flags = ["--model_path", trained["av2"], "--features_dir", features / "av2", "--workers", 0]
-    assert evaluate(tmp_path, *flags, "--set", "eval.evaluator=counting:Counting")["batch_size"] == 7
-    assert decoded == [0, *range(7)] and predicted == [7]  # the first scene is also looked at beforehand
+    monkeypatch.setattr(ScoringPipeline, "forward", lambda *args: predicted.append(args[3]) or forward(*args))
+    flags = ["--model_path", trained["av2"], "--features_dir", features / "av2", "--workers", 0, "--val_batch_size", 4]
+    assert evaluate(tmp_path, *flags, "--set", "eval.evaluator=counting:Counting")["batch_size"] == 25 / 7
+    assert decoded == [0, 0, *range(7)] and predicted == [4, 3]  # the first scene is also looked at beforehand
 
 
 def test_a_key_that_a_subclassed_evaluator_adds_can_choose_the_best(features, tmp_path):
@@ -114,9 +114,13 @@ def test_a_network_of_focal_agents_validates_without_worlds_and_predicts_without
     own = ["net.network=map_parts:FocalNet", "dataset.dataset=map_parts:FolderDataset", PLAIN_PARTS[1]]
     (row,) = run(tmp_path, *MAP_CFG, "--features_dir", features / "av2", "--train_epochs", 1, "--set", *own)
     assert row["minfde_k"] > 0 and "world_minfde" not in row
-    with pytest.warns(UserWarning, match="FolderDataset cannot take scenes in memory"):
-        forecast = Predictor.from_checkpoint(tmp_path / "last.tar", "cpu").predict(Store(features / "av2" / "val")[0])
-    assert forecast.xy.shape == (1, 6, 60, 2)
+    scene, checkpoint = Store(features / "av2" / "val")[0], torch.load(tmp_path / "last.tar")
+    assert Predictor.from_checkpoint(tmp_path / "last.tar", "cpu").predict(scene).xy.shape == (1, 6, 60, 2)
+
+    checkpoint["config"]["dataset"]["dataset"] = "map_parts:FolderCrowdDataset"
+    torch.save(checkpoint, tmp_path / "other.tar")
+    with pytest.raises(UserError, match="FolderCrowdDataset made this model's batches, and cannot take scenes"):
+        Predictor.from_checkpoint(tmp_path / "other.tar", "cpu").predict(scene)
 
 
 def test_equal_probabilities_make_a_forecast_joint_only_if_its_model_says_so(features, tmp_path):

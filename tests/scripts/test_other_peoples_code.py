@@ -75,5 +75,5 @@ def test_a_module_of_theirs_that_one_of_ours_hides_is_named(project, tmp_path):
     with pytest.raises(UserError, match="Lanecast's utils.optimizer hides yours.*the `lanecast` command"):
         run(tmp_path / "run", project / "config" / "mine_cfg.py")
     lines.write_text(f"from utils.optimizer import Optimizer  # which we have too\n{source}")
-    with pytest.warns(UserWarning, match="lines.py imports utils.optimizer, and gets Lanecast's, not yours"):
+    with pytest.raises(UserError, match="lines.py imports utils.optimizer, and would get Lanecast's, not yours"):
         run(tmp_path / "run", project / "config" / "mine_cfg.py")

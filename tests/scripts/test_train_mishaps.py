@@ -1,12 +1,23 @@
 """Training goes on, or can start again, after things that are nobody's mistake."""
 
+import ctypes
+import os
+import signal
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import train
+from data.recordings import Recording
+from loader import Predictor
 from models.routecast.network import Routecast
+from tests.made_up_recordings import drive
 from tests.support import TINY, USER, evaluate, finish, history, needs_cuda, needs_two_gpus, read_json, start
 from train import Step
+from utils.errors import UserError
+from utils.processes import keep_freed_memory
 
 
 def flags_for(features, folder, *more):
@@ -27,6 +38,37 @@ def test_after_a_crash_before_the_first_checkpoint_the_same_command_starts_again
         train.main(flags_for(features, tmp_path))
     assert (tmp_path / "config.json").exists()
     assert train.main(flags_for(features, tmp_path)) == 0 and len(history(tmp_path)) == 2
+
+
+def test_a_finished_run_that_is_resumed_elsewhere_says_so_and_leaves_its_weights(trained, features, tmp_path, capsys):
+    flags = flags_for(features, tmp_path, "--model_path", trained["av1"], "--resume", "--train_epochs", 6)
+    for _ in range(2):
+        assert train.main(flags) == 0
+        assert "nothing was left to train" in capsys.readouterr().out
+    torch.testing.assert_close(*(torch.load(path)["state_dict"] for path in (trained["av1"], tmp_path / "last.tar")))
+
+
+def test_training_needs_no_shared_memory_and_a_killed_worker_is_reported(features, tmp_path, monkeypatch, no_figures):
+    def full(_):
+        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
+
+    train.main(flags_for(features, tmp_path / "usual"))
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    train.main(flags_for(features, tmp_path / "full", "--workers", 1))
+    assert history(tmp_path / "full") == history(tmp_path / "usual")
+
+    monkeypatch.setattr("loader.batches.pack", lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(UserError, match="worker was killed.*--workers 0.*--shm-size"):
+        train.main(flags_for(features, tmp_path / "killed", "--workers", 1))
+
+
+def test_only_scripts_tune_malloc_and_to_a_value_that_any_glibc_takes(trained, monkeypatch):
+    calls = []
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda *given: calls.append(given)))
+    next(Predictor.from_checkpoint(trained["av1"], "cpu").predict_along(Recording.from_dataframe(drive(), clock_hz=1)))
+    assert not calls
+    keep_freed_memory()
+    assert sys.platform != "linux" or 2**20 < dict(calls)[-3] <= 32 * 2**20
 
 
 def test_a_forecast_that_is_not_finite_is_reported_and_training_goes_on(features, tmp_path, monkeypatch):

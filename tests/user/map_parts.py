@@ -35,6 +35,10 @@ class FolderDataset(SceneDataset):
         super().__init__(dir + "", **options)
 
 
+class FolderCrowdDataset(FolderDataset, CrowdDataset):
+    pass
+
+
 class MapNet(ConstantVelocity):
     whole_map = True
 
