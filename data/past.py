@@ -38,25 +38,24 @@ def present_roles(scene: Scene) -> np.ndarray:
     tracks = scene.tracks
     if not (scene.spec.scores_who_stays or scene.is_window):
         return tracks.role
-    may_be_scored = (tracks.role <= Role.SCORED) | (tracks.core & tracks.valid[:, : scene.obs_len].all(1))
+    may_be_scored = (tracks.role <= Role.SCORED.value) | (tracks.core & tracks.valid[:, : scene.obs_len].all(1))
     role = np.where(may_be_scored, Role.SCORED.value, tracks.role).astype(tracks.role.dtype)
     role[0] = Role.FOCAL
     return role
 
 
-def ordered_by_past(scene: Scene) -> Scene:
-    """Order the agents by their present roles and their ids. Each keeps the role that it is scored by.
+def order_by_past(scene: Scene) -> np.ndarray:
+    """Return the agents' rows in the order of their present roles, and then of their ids.
 
-    A model takes the first agent for the focal one. On ETH/UCY that is now the lowest id of those seen so far at every
-    step, who may leave before the end.
+    A model takes the first for the focal agent. On ETH/UCY that is the lowest id of those seen so far at every step.
+    If this person leaves before the end, the role `FOCAL` stays with a later row: the first who is scored.
     """
     tracks, role = scene.tracks, present_roles(scene)
     if _is_focal_by_staying(scene):
-        candidates = np.flatnonzero(role <= Role.SCORED)
+        candidates = np.flatnonzero(role <= Role.SCORED.value)
         role[0] = Role.SCORED
         role[min(candidates, key=lambda row: int(tracks.ids[row]))] = Role.FOCAL
-    order = np.lexsort((tracks.ids.astype(str), ~tracks.ego, role, ~tracks.core))
-    return replace(scene, tracks=tracks.take(order))
+    return np.lexsort((tracks.ids.astype(str), ~tracks.ego, role, ~tracks.core))
 
 
 def centred(scene: Scene) -> Scene:

@@ -153,10 +153,10 @@ def seed_everything(*keys: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def random_state(device: torch.device) -> bytes:
+def random_state() -> bytes:
     """Return the state of the global generators, which changes whenever anything is drawn."""
-    of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return pickle.dumps([random.getstate(), np.random.get_state(), *(state.numpy() for state in of_torch)])
+    of_torch = [one.get_state().numpy() for one in (torch.default_generator, *torch.cuda.default_generators)]
+    return pickle.dumps([random.getstate(), np.random.get_state(), of_torch])
 
 
 def share_cores(ranks: Ranks, workers: int | None) -> int:

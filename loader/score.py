@@ -193,9 +193,9 @@ class NetworkPredictor:
         is_alone = len(item.indices) == 1
         if is_alone or not self.draws:
             seed_everything(self.batches.seed, item.indices[0])
-            before = random_state(self.device)
+            before = random_state()
             predicted = self._predict(item)
-            self.draws |= random_state(self.device) != before
+            self.draws |= random_state() != before
             if is_alone or not self.draws:
                 return predicted
         alone = [self(to_device(self.batches.take([index]), self.device)) for index in item.indices]

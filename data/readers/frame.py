@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from data.map_builder import MapBuilder, plain_lane_flags, scene_lanes
-from data.past import ordered_by_past
+from data.past import order_by_past
 from data.readers.files import require_columns, require_distinct
 from data.readers.tracks import TrackRows, build_tracks, estimated_velocity, heading_from, kinds_of, with_core
 from data.road_map import Element, Part, RoadMap
@@ -59,7 +59,8 @@ def from_dataframe(
     if spec.has_motion and missing:
         dense = _with_missing_motion(dense, missing, spec.step_s)
     pieces, road_map = _lanes(lanes, origin, spec)
-    return ordered_by_past(Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map))
+    scene = Scene(scene_id, spec.name, "", origin, dense, pieces, spec=spec, map=road_map)
+    return replace(scene, tracks=dense.take(order_by_past(scene)))
 
 
 def _known_columns(tracks: Any, spec: Spec) -> pd.DataFrame:

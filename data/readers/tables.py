@@ -115,7 +115,9 @@ def read_cells(text: str) -> tuple[pd.DataFrame, str]:
             rows[reader.line_num] = row[0].split() if len(row) == 1 else row  # a single cell may be parted by spaces
     except (duckdb.Error, csv.Error) as error:
         raise UserError(f"it is not a table of text ({str(error).splitlines()[0]})") from error
-    cells = pd.DataFrame(list(rows.values()), list(rows), dtype=str).fillna("").apply(lambda one: one.str.strip())
+    width = max(map(len, rows.values()))
+    cells = pd.DataFrame([row + [""] * (width - len(row)) for row in rows.values()], list(rows), dtype=str)
+    cells = cells.apply(lambda column: column.str.strip())
     return cells[(cells != "").any(axis=1)], delimiter
 
 

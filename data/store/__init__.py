@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from data.past import ordered_by_past, without_future
+from data.past import order_by_past, without_future
 from data.road_map import DrivableRaster, RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
 from data.store.format import TEXTS, Details, arrays_of, checksum, decode, decode_city, unpack, with_details
-from data.vocabulary import RECORDINGS, Role
+from data.vocabulary import RECORDINGS
 from utils.errors import UserError, nearest, some
 
 
@@ -111,11 +111,11 @@ class Store:
             if scene.map is None:
                 raise UserError(f"{self.folder}: the whole map is needed, but the reader gave scene {scene.id} none.")
         if self.spec.scores_who_stays and not self.variant.startswith(RECORDINGS):  # it is stored in order of role
-            stored, scene = scene, ordered_by_past(scene)
-            if scene.tracks.role[0] != Role.FOCAL and not self.whole_map:
+            tracks, order = scene.tracks, order_by_past(scene)
+            if order[0] and not self.whole_map:
                 # Its origin will move. With the digits that float32 lost, not even the rounding tells where it was.
-                remainder = self._details_of(stored, name, within).tracks.get("xy_remainder")
-                scene = ordered_by_past(replace(stored, tracks=replace(stored.tracks, xy_remainder=remainder)))
+                tracks = replace(tracks, xy_remainder=self._details_of(scene, name, within).tracks.get("xy_remainder"))
+            scene = replace(scene, tracks=tracks.take(order))
         return without_future(scene) if self._hides_futures else scene
 
     def _details_of(self, scene: Scene, shard_name: str, row: int) -> Details:

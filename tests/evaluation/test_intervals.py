@@ -46,7 +46,6 @@ def test_intervals_over_overlapping_windows_cover_the_true_mean(lengths, stay, p
         estimates = [bootstrap(totals, groups)["error"] for groups in (groups_of(ids, RECORDINGS, STEPS), None)]
         covered += [estimate["low"] < 1 < estimate["high"] for estimate in estimates]
     in_groups, one_by_one = covered / TRIALS
-    print(in_groups, one_by_one)
     assert in_groups >= 0.9 and one_by_one < 0.6
 
 
