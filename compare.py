@@ -12,7 +12,7 @@ def build_parser() -> ArgumentParser:
         "python compare.py --group Base results/base-* --group Ours results/ours-* --output table.tex",
     )
     add = parser.add_argument_group("table").add_argument
-    about_group = "a name, then an eval.py folder for each run; differences are from the first group"
+    about_group = "a name, then an eval.py folder for each run and fold; differences are from the first group"
     add("--group", nargs="+", action="append", required=True, metavar=("NAME DIR", "DIR"), help=about_group)
     about_metrics = "as in minfde_k or minfde_k=minFDE; default: the usual ones, and in a .csv all"
     add("--metrics", nargs="+", action="extend", default=[], metavar="KEY[=HEADING]", help=about_metrics)
@@ -25,15 +25,17 @@ if __name__ == "__main__":
     build_parser().parse_args()  # --help and typing mistakes answer before the slow imports
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evaluation.comparison import (
     Result,
+    Runs,
     Summary,
     caption,
     choose_columns,
-    read_result,
+    read_runs,
     require_comparable,
+    require_one_benchmark,
     shared_metrics,
     summarise,
     to_csv,
@@ -48,9 +50,9 @@ from utils.files import atomic
 SUFFIXES = (".md", ".tex", ".csv")
 
 
-def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
+def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, Runs]:
     """Read the results that the words after each --group name: its name, and then its folders."""
-    groups: dict[str, list[Result]] = {}
+    groups: dict[str, Runs] = {}
     for name, *words in flags:
         folders = [Path(word) for word in words]
         if not folders:
@@ -61,14 +63,14 @@ def read_groups(flags: Sequence[Sequence[str]]) -> dict[str, list[Result]]:
             raise UserError(f"two groups are named {name}. Give all the runs of a group after one --group.")
         if len({folder.resolve() for folder in folders}) < len(folders):
             raise UserError(f"--group {name} names a folder twice, which would count as two runs: {some(folders)}.")
-        groups[name] = [read_result(folder) for folder in folders]
+        groups[name] = read_runs(folders)
     return groups
 
 
 def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bool) -> list[str]:
     """Return notes on what the table does not show."""
     notes = [f"{result.folder} is an ensemble of {result.ensemble}" for result in results if result.ensemble > 1]
-    shown, shared = [column.key for column in summary.columns], shared_metrics(results)
+    shown, shared = [*dict.fromkeys(column.metric for column in summary.columns)], shared_metrics(results)
     if not metrics_were_named:
         if unshared := sorted({key for result in results for key in result.values} - set(shared)):
             notes.append(f"not every result has these metrics, so they are left out: {some(unshared)}")
@@ -79,33 +81,43 @@ def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bo
     return notes
 
 
+def write_table(
+    groups: Mapping[str, Runs], paths: Sequence[Path], metrics: Sequence[str] = (), digits: int = 3
+) -> None:
+    """Write the table to each path, in the format of its suffix, and print the first."""
+    results = [result for runs in groups.values() for of_fold in runs.values() for result in of_fold]
+    folds = require_one_benchmark(groups)
+    for path in paths:
+        suffix = path.suffix.lower()
+        if any(path.resolve() == (result.folder / "scenes.csv").resolve() for result in results):
+            raise UserError(f"{path} is one of the results, and would be overwritten. Choose another --output.")
+        keys = shared_metrics(results) if suffix == ".csv" else usual_metrics(results)
+        of_each_fold = keys if suffix == ".csv" else keys[:2]  # a page has no room for more
+        keys = [f"{fold}/{key}" for fold in folds if fold for key in of_each_fold] + keys
+        columns = choose_columns(results, metrics or keys, folds)
+        # Every pair is checked, because an older result records too little to stand in for the others.
+        for fold in folds:
+            for first, other in itertools.combinations([one for runs in groups.values() for one in runs[fold]], 2):
+                require_comparable(first, other, [column.metric for column in columns])
+        summary = summarise(groups, columns)
+
+        to_page = to_latex if suffix == ".tex" else to_markdown
+        with atomic(path) as scratch:
+            scratch.write_text(to_csv(summary) if suffix == ".csv" else to_page(summary, digits), encoding="utf-8")
+        if path == paths[0]:
+            if suffix != ".csv":  # which is too wide for a terminal
+                print(to_terminal(summary, digits), end="\n\n")
+            print(caption(summary))
+            for note in notes_on(summary, results, bool(metrics)):
+                print(f"note: {note}")
+        print(f"table: {path}")
+
+
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    suffix = args.output.suffix.lower()
-    if suffix not in SUFFIXES:
+    if args.output.suffix.lower() not in SUFFIXES:
         raise UserError(f"--output {args.output} must end in one of {', '.join(SUFFIXES)}.")
-    groups = read_groups(args.group)
-    results = [result for runs in groups.values() for result in runs]
-    if any(args.output.resolve() == (result.folder / "scenes.csv").resolve() for result in results):
-        raise UserError(f"{args.output} is one of the results, and would be overwritten. Choose another --output.")
-
-    by_default = shared_metrics if suffix == ".csv" else usual_metrics
-    columns = choose_columns(results, args.metrics or by_default(results))
-    # Every pair is checked, because an older result records too little to stand in for the others.
-    for first, other in itertools.combinations(results, 2):
-        require_comparable(first, other, [column.key for column in columns])
-    summary = summarise(groups, columns)
-
-    to_page = to_latex if suffix == ".tex" else to_markdown
-    text = to_csv(summary) if suffix == ".csv" else to_page(summary, args.digits)
-    with atomic(args.output) as scratch:
-        scratch.write_text(text, encoding="utf-8")
-    if suffix != ".csv":  # which is too wide for a terminal
-        print(to_terminal(summary, args.digits), end="\n\n")
-    print(caption(summary))
-    for note in notes_on(summary, results, bool(args.metrics)):
-        print(f"note: {note}")
-    print(f"table: {args.output}")
+    write_table(read_groups(args.group), [args.output], args.metrics, args.digits)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def build_parser() -> ArgumentParser:
     add("--top_k", type=at_least(1), metavar="K", help="score the K most probable modes; default: the data set's")
     add = parser.add_argument_group("scores and output").add_argument
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
-    add("--submission", type=Path, metavar="FILE", help="also write the official .h5, .parquet or .tar.gz")
+    add("--submission", type=Path, metavar="FILE", help="also write the official .h5, .parquet, .tar.gz or .zip")
     about_info = "for Waymo's file, as in account_name=me@example.org"
     add(
         "--submission_info",

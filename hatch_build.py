@@ -8,8 +8,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 PACKAGES = ("config", "data", "evaluation", "loader", "models", "utils")
-SCRIPTS = ("compare", "demo", "eval", "export", "preprocess", "train", "visualize")
-_IMPORT = re.compile(rf"^(\s*from )((?:{'|'.join(PACKAGES)})[. ])", re.MULTILINE)
+SCRIPTS = ("compare", "demo", "eval", "export", "preprocess", "sweep", "train", "visualize")
+_IMPORT = re.compile(rf"^(\s*from )((?:{'|'.join(PACKAGES + SCRIPTS)})[. ])", re.MULTILINE)
 _GENERATED = {
     "__init__.py": '''"""Motion forecasting. The names below load when first used, so that `--help` answers at once."""
 

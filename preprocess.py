@@ -8,7 +8,7 @@ from utils.flags import SPLITS, add_recording_flags, at_least, new_parser, share
 
 def build_parser() -> ArgumentParser:
     parser = new_parser(
-        "Read Argoverse, Waymo, ETH/UCY, recordings or your own data into a feature store. If stopped, it can go on.",
+        "Read a public data set, recordings or your own data into a feature store. If stopped, it can go on.",
         "python preprocess.py --data_dir ~/argoverse2 --save_dir features/av2",
         "python preprocess.py --tracks drive.csv --lanes roads.geojson --data_ver av2 --mode val --save_dir own",
     )
@@ -18,10 +18,10 @@ def build_parser() -> ArgumentParser:
     source("--tracks", nargs="+", default=[], type=Path, metavar="FILE", help="your own recordings, as CSV or Parquet")
     source("--synthetic", type=at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
     add = group.add_argument
-    add("--data_ver", metavar="NAME", help="av1, av2, eth_ucy, waymo or your own file.py:SPEC; default: by the files")
+    add("--data_ver", metavar="NAME", help="a shipped one's, such as av2, or your file.py:SPEC; default: by the files")
     add("--convention", metavar="NAME", help="ETH/UCY: A (the default) or B; Waymo: marginal or interactive")
     add("--mode", choices=SPLITS, help="only this split; default: every one found")
-    add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps; default: map_files beside the splits")
+    add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1's map_files or nuScenes' expansion, if moved")
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
     add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write this share of it as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")

@@ -75,7 +75,8 @@ from utils.processes import peak_memory_mb
 from utils.tensors import build_log_buffer
 
 SKIPS_IN_A_ROW = {"fp32": 10, "bf16": 10, "fp16": 30}  # fp16 skips steps while it finds its loss scale
-SHOWN = ("loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k", "min_ade", "miss_rate", "mean_average_precision")
+SHOWN = {"loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k"}
+SHOWN |= {"minade_5", "minade_px", "minfde_px", "min_ade", "miss_rate", "mean_average_precision"}  # of some data sets
 
 LOG_STEPS = 20
 FIGURES = 3
@@ -512,14 +513,9 @@ def dry_run(args: Namespace) -> None:
         print(f"{args.model_path} fits the network")
 
 
-def main(argv: list[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
-    if args.partial_weights and not (args.model_path or args.resume):
-        raise UserError("--partial_weights needs the checkpoint to start from. Name it with --model_path.")
-    if args.dry_run:
-        dry_run(args)
-        return 0
-    with join(args.device) as ranks, closing(Run(args, ranks)) as run, StopRequest(ranks) as stop:
+def run_training(args: Namespace, ranks: Ranks) -> int:
+    """Start or resume the run that the flags describe. Returns the exit status."""
+    with closing(Run(args, ranks)) as run, StopRequest(ranks) as stop:
         loader = Loader(run.flags(), ranks.device, ranks.size > 1, ranks.size, ranks.device.index or 0, ranks.is_main)
         loader.set_checkpoint(run.checkpoint, run.checkpoint_path)
         trainer = Trainer(args, ranks, loader, run)
@@ -536,6 +532,17 @@ def main(argv: list[str] | None = None) -> int:
         else:
             run.logger.print(f"done: the checkpoints are in {run.folder}")
     return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    if args.partial_weights and not (args.model_path or args.resume):
+        raise UserError("--partial_weights needs the checkpoint to start from. Name it with --model_path.")
+    if args.dry_run:
+        dry_run(args)
+        return 0
+    with join(args.device) as ranks:
+        return run_training(args, ranks)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 
 from data.dataset import DatasetSettings
 from data.shared_keys import shared_keys
-from data.spec import AV1, AV2, ETH_UCY, WAYMO
+from data.spec import AV1, AV2, ETH_UCY, NUSCENES, SDD, WAYMO
 from evaluation.evaluator import EvalSettings
 from utils.optimizer import OptSettings
 
@@ -48,7 +48,7 @@ class Base:
 
 
 class Av2(Base):
-    """Moves a config to Argoverse 2, if it is listed first among its bases. The two below work in the same way."""
+    """Moves a config to Argoverse 2, if it is listed first among its bases. Those below work in the same way."""
 
     data_ver = AV2.name
     shared = shared_keys(AV2)
@@ -66,3 +66,17 @@ class Waymo(Base):
 
     data_ver = WAYMO.name
     shared = shared_keys(WAYMO)
+
+
+class Sdd(Base):
+    """Moves a config to Stanford Drone."""
+
+    data_ver = SDD.name
+    shared = shared_keys(SDD)
+
+
+class NuScenes(Base):
+    """Moves a config to nuScenes. It reads three of the four earlier points, for the reason in docs/data.md."""
+
+    data_ver = NUSCENES.name
+    shared = shared_keys(NUSCENES) | {"g_obs_len": 4}

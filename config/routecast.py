@@ -1,6 +1,6 @@
 """What Routecast's configs share."""
 
-from config.base import Av2, Base, EthUcy, Section, Waymo
+from config.base import Av2, Base, EthUcy, NuScenes, Sdd, Section, Waymo
 from data.spec import ETH_UCY, Spec
 from models.routecast.settings import JointLossSettings, JointSettings, RoutecastLossSettings, RoutecastSettings
 
@@ -91,6 +91,20 @@ class RoutecastEthUcy(EthUcy, RoutecastAv1):
     loss = RoutecastAv1.loss | {"focal_weight": 1.0, "path_coef": 0.5, "best_coef": 20.0}
     opt = RoutecastAv1.opt | {"weight_decay": 0.05}
     recipe = RoutecastAv1.recipe | {"train_epoches": 14, "scenes_a_step": 32}
+
+
+class RoutecastSdd(Sdd, RoutecastEthUcy):
+    recipe = RoutecastEthUcy.recipe | {"train_epoches": 14}
+
+
+class RoutecastNuScenes(NuScenes, RoutecastAv1):
+    """A scene is a key frame with a few targets. The next is the same half a second later, so no time is shifted."""
+
+    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "resting_prob": 1.0, "agents": "scored"}
+    net = RoutecastAv1.net | {"use_heading": True, "use_focal": False, "n_waypoints": 12, "n_hops": 10}
+    net |= {"n_agents": 6, "rank_weights": [0.05, 1.0, 0.6]}
+    loss = RoutecastAv1.loss | {"focal_weight": 1.0}
+    recipe = RoutecastAv1.recipe | {"train_epoches": 8, "scenes_a_step": 64}
 
 
 def joint_net(marginal: Section, spec: Spec) -> Section:

@@ -11,7 +11,7 @@ import numpy as np
 
 from data.road_map import Signal, Signals
 from data.scene import Scene, choose_agents, window
-from data.spec import ETH_UCY
+from data.spec import ETH_UCY, SDD
 from data.vocabulary import Role
 
 
@@ -72,5 +72,5 @@ def centred(scene: Scene) -> Scene:
 
 
 def _is_focal_by_staying(scene: Scene) -> bool:
-    """Whether it is a window of the ETH/UCY benchmark. A recording that is cut like one has its city's lanes."""
-    return scene.data_ver == ETH_UCY.name and scene.is_window and scene.city_pieces is None
+    """Whether it is a window of ETH/UCY or Stanford Drone. A recording that is cut like one has its city's lanes."""
+    return scene.data_ver in (ETH_UCY.name, SDD.name) and scene.is_window and scene.city_pieces is None

@@ -25,6 +25,7 @@ class Element(IntEnum):
     STOP_SIGN = 5
     SPEED_BUMP = 6
     DRIVEWAY = 7
+    STOP_LINE = 5  # an area to stop at. It is a second name, since the number of kinds may set a layer's width
 
 
 class Part(IntEnum):
@@ -37,6 +38,7 @@ class Part(IntEnum):
     SECOND_EDGE = 4
     OUTLINE = 5  # of an area; it is not closed by repeating its first point
     SHAPE = 6  # the element itself: a road line, a road edge, or the one point of a sign
+    HOLE = 6  # in the outline before it; a second name, like STOP_LINE
 
 
 class Link(IntEnum):
@@ -84,6 +86,11 @@ class Lines:
     def points(self, line: int) -> np.ndarray:
         """Return one line's points: [points, 3]."""
         return self.xyz[self.offsets[line] : self.offsets[line + 1]]
+
+    def boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return each line's lowest and highest x and y: each [lines, 2]."""
+        xy, starts = self.xyz[:, :2], self.offsets[:-1]
+        return np.minimum.reduceat(xy, starts), np.maximum.reduceat(xy, starts)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ class SharedKeys(Settings):
     g_obs_len: Width = AV1.obs_len
     g_pred_len: Width = AV1.pred_len
     g_step_s: Positive = AV1.step_s
+    g_ranks: tuple[Width, ...] = ()  # these two say what the scorer asks of a model's modes, as in a `Spec`
+    g_by_mean_error: bool = False
 
     def spec(self, name: str, known: Spec | None = None) -> Spec:
         """Return the data set of this name, with these steps. One that is neither shipped nor `known` has no more."""
@@ -25,4 +27,6 @@ class SharedKeys(Settings):
 
 def shared_keys(spec: Spec) -> dict[str, Any]:
     """Return the `shared` keys of a config for this data set."""
-    return {"g_num_modes": spec.modes, "g_obs_len": spec.obs_len, "g_pred_len": spec.pred_len, "g_step_s": spec.step_s}
+    keys = {"g_num_modes": spec.modes, "g_obs_len": spec.obs_len, "g_pred_len": spec.pred_len, "g_step_s": spec.step_s}
+    of_list = {"g_ranks": list(spec.ranks), "g_by_mean_error": spec.by_mean_error}
+    return keys | (of_list if spec.ranks or spec.by_mean_error else {})

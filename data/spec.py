@@ -46,6 +46,8 @@ class Spec:
     has_signals: bool = False  # whether lane pieces have the states of their traffic signals
     interactive: bool = False  # whether the scored agents are a scene's pair of interest, and are judged together
     names_targets: bool = False  # whether the source says beforehand which agents are scored, beside the focal one
+    ranks: tuple[int, ...] = ()  # if the first 1, 5 and 10 of one list of modes are scored, or the like: those numbers
+    by_mean_error: bool = False  # whether its headline takes the best mode by the mean error, and not the final one
 
     def __post_init__(self) -> None:
         for name in ("step_s", "piece_length_m", "collision_m"):
@@ -61,6 +63,7 @@ class Spec:
             if isinstance(names, str) or not all(isinstance(one, str) for one in names):
                 raise UserError(f"{name} of the data set {self.name} must be a tuple of strings.")
             object.__setattr__(self, name, tuple(names))
+        object.__setattr__(self, "ranks", tuple(self.ranks))
         object.__setattr__(self, "metrics", tuple(map(current_name, self.metrics)))
         for name in ("reader", "submission"):
             object.__setattr__(self, name, current_name(getattr(self, name)))
@@ -196,7 +199,47 @@ WAYMO = Spec(
     ),
 )
 
-SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY, WAYMO)}
+SDD = replace(
+    ETH_UCY,
+    name="sdd",
+    reader="data.readers.sdd:SddDownload",
+    metrics=(f"{_ERRORS}:PixelErrors", f"{_ERRORS}:SeparateDisplacement", _WORLDS),
+)
+
+NUSCENES = Spec(
+    name="nuscenes",
+    step_s=0.5,
+    obs_len=5,
+    pred_len=12,
+    modes=10,
+    agents="scored",
+    reader="data.readers.nuscenes:NuScenesDownload",
+    metrics=("evaluation.metrics.nuscenes:ListErrors", "evaluation.metrics.nuscenes:OffRoadRate"),
+    submission="evaluation.nuscenes_submission:NuScenesSubmission",
+    piece_length_m=15.0,
+    has_motion=True,
+    names_targets=True,
+    ranks=(1, 5, 10),
+    by_mean_error=True,
+    agent_types=(
+        *(f"vehicle.{name}" for name in ("car", "truck", "trailer", "bus.rigid", "bus.bendy", "construction", "ego")),
+        *(f"vehicle.{name}" for name in ("emergency.police", "emergency.ambulance", "motorcycle", "bicycle")),
+        *(f"human.pedestrian.{name}" for name in ("adult", "child", "construction_worker", "police_officer")),
+        *(f"human.pedestrian.{name}" for name in ("personal_mobility", "stroller", "wheelchair")),
+        *(f"movable_object.{name}" for name in ("barrier", "debris", "pushable_pullable", "trafficcone")),
+        *("static_object.bicycle_rack", "animal"),
+    ),
+    element_types=(
+        *("CAR", "CONNECTOR", "ROAD_DIVIDER", "LANE_DIVIDER"),
+        *("STOP_SIGN", "TRAFFIC_LIGHT", "PED_CROSSING", "TURN_STOP", "YIELD"),  # of stop lines
+    ),
+    mark_types=(
+        *("DOUBLE_DASHED_WHITE", "DOUBLE_SOLID_WHITE", "SINGLE_SOLID_WHITE", "SINGLE_SOLID_YELLOW"),
+        *("SINGLE_ZIGZAG_WHITE", "NIL"),
+    ),
+)
+
+SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY, WAYMO, SDD, NUSCENES)}
 HORIZONS = {name: spec.horizon for name, spec in SPECS.items()}
 
 DataSet = Spec | str  # wherever `data_ver` is asked for: a spec, or the name of a shipped one

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from data.vocabulary import FOLD
 from evaluation.intervals import Groups, groups_of, interval, resampled_means
 from evaluation.metrics.displacement import Av1Displacement, DrivableAreaCompliance, OffRoad, WindowErrors, WorldErrors
+from evaluation.metrics.nuscenes import ListErrors
 from evaluation.metrics.waymo import CELL_KEYS
 from evaluation.report import SEEN_MARK, TOTALS_FILE, VERSION, SceneTotals, as_text, flat_metrics, read_totals, table
 from utils.errors import UserError, nearest, some
@@ -42,6 +45,21 @@ class Result:
     interactive: bool  # whether each scene's pair was judged together
     groups: Groups  # of those scenes, for the intervals
     is_seen: bool  # whether the model had trained on them
+    fold: str  # as its store names it, or ""
+    benchmark: str  # what the folds of a benchmark share: the data set, the split and any convention
+
+
+Runs = dict[str, list[Result]]  # by fold, with a result for each run. Without folds, the only key is ""
+
+
+def read_runs(folders: Sequence[Path]) -> Runs:
+    """Read a group's folders. One is a result, which may be of a fold, or it holds a result for each fold."""
+    runs: Runs = {}
+    for folder in folders:
+        inner = [] if (folder / "report.json").exists() else sorted(folder.glob("*/report.json"))
+        for result in [read_result(path.parent) for path in inner] or [read_result(folder)]:
+            runs.setdefault(result.folder.name if inner else result.fold, []).append(result)
+    return dict(sorted(runs.items())) if len(runs) > 1 else {"": next(iter(runs.values()))}
 
 
 def read_result(folder: Path) -> Result:
@@ -56,6 +74,9 @@ def read_result(folder: Path) -> Result:
         values = {name: float(value) for name, value in flat_metrics(report).items()}
         scenes, data_set = _read_scenes(folder, report, values).in_order_of_id(), report.get("data_set", {})
         steps = data_set.get("obs_len", 0) + data_set.get("pred_len", 0)
+        variant, split = data_set.get("variant", ""), report.get("made_by", {}).get("data", {}).get("split", "")
+        fold, _, convention = variant.removeprefix(FOLD).partition(",") if variant.startswith(FOLD) else ("", "", "")
+        groups = groups_of(scenes.scene_ids.tolist(), variant, steps) if scenes.groups is None else scenes.groups
         return Result(
             folder=folder,
             k=report.get("k", _FIRST_RELEASES_K),
@@ -67,8 +88,10 @@ def read_result(folder: Path) -> Result:
             ensemble=report.get("ensemble", 1),
             scenes=scenes,
             interactive=data_set.get("interactive", False),
-            groups=groups_of(scenes.scene_ids.tolist(), data_set.get("variant", ""), steps),
+            groups=groups,
             is_seen=bool(report.get("seen")),
+            fold=fold,
+            benchmark=f"{data_set.get('name', '')} {split}{convention}",
         )
 
 
@@ -86,7 +109,7 @@ def _read_scenes(folder: Path, report: dict[str, Any], values: dict[str, float])
     }
     if has_totals and len(agreeing) < len(scenes.totals):
         raise UserError(f"{path} does not add up to the report.json beside it. {_WAY_OUT}")
-    return SceneTotals(scenes.scene_ids, agreeing, scenes.futures)
+    return SceneTotals(scenes.scene_ids, agreeing, scenes.futures, scenes.groups)
 
 
 def _totals_of_focal_agents(path: Path) -> SceneTotals:
@@ -121,6 +144,25 @@ def require_comparable(first: Result, other: Result, metrics: Sequence[str]) -> 
     """Refuse two results on other rules, scenes or agents. `metrics` are those that the table shows."""
     if difference := _other_rules(first, other) or _other_scenes(first, other) or _other_agents(first, other, metrics):
         raise UserError(f"{first.folder} and {other.folder} cannot be compared: {difference}. {_SCORE_ALIKE}")
+
+
+def require_one_benchmark(groups: Mapping[str, Runs]) -> list[str]:
+    """Return the groups' folds. Refuse them unless each run has every fold, and their mean is a benchmark's score."""
+    folds = list(dict.fromkeys(fold for runs in groups.values() for fold in runs))
+    for name, runs in groups.items():
+        counts = {fold or "no fold": len(runs.get(fold, ())) for fold in folds}
+        if len(set(counts.values())) > 1:
+            found = some(f"{count} of {fold}" for fold, count in counts.items())
+            raise UserError(f"every run needs a result for each fold, and {name} has {found}.")
+    for first, other in itertools.combinations([of_fold[0] for of_fold in next(iter(groups.values())).values()], 2):
+        cause = _other_rules(first, other)
+        if first.benchmark != other.benchmark:
+            cause = f"one is of {first.benchmark}, and the other of {other.benchmark}"
+        elif not _other_scenes(first, other):
+            cause = "they are on the same scenes. If they are runs, name each one's folder"
+        if cause:
+            raise UserError(f"{first.folder} and {other.folder} are not folds of one benchmark: {cause}.")
+    return folds
 
 
 def _other_rules(first: Result, other: Result) -> str | None:
@@ -168,7 +210,9 @@ _SHIPPED |= {*WorldErrors.names, *WindowErrors.names}
 
 @dataclass(frozen=True)
 class Column:
-    key: str
+    key: str  # the metric's, or as in `eth/minade_k` for one fold
+    metric: str
+    folds: Sequence[str]  # of which it is the plain mean
     heading: str
     higher_is_better: bool
 
@@ -183,21 +227,25 @@ def usual_metrics(results: Sequence[Result]) -> list[str]:
     rare = _SHIPPED - _USUAL - official_ade
     if not CELL_KEYS.isdisjoint(results[0].values):  # papers on Waymo give its own means instead
         rare = _SHIPPED | CELL_KEYS
+    if "minade_5" in results[0].values:  # and those on nuScenes these
+        rare = set(ListErrors.names) - {"minade_5", "minade_10", "mr_5", "mr_10", "minfde_1"}
     of_variants = tuple(f"{variant}_" for variant in results[0].variants)
     return [key for key in shared_metrics(results) if key not in rare and not key.startswith(of_variants)]
 
 
-def choose_columns(results: Sequence[Result], wanted: Sequence[str]) -> list[Column]:
+def choose_columns(results: Sequence[Result], wanted: Sequence[str], folds: Sequence[str]) -> list[Column]:
     """Make a column for each of `wanted`, which is `key` or `key=heading`."""
     columns: list[Column] = []
     for text in wanted:
         key, _, heading = text.partition("=")
-        if lacking := next((result for result in results if key not in result.values), None):
-            raise UserError(f"{lacking.folder} has no metric {key}. {nearest(key, lacking.values)}")
+        fold, _, metric = key.partition("/")
+        metric, its_folds = (metric, [fold]) if fold in folds else (key, list(folds))
+        if lacking := next((result for result in results if metric not in result.values), None):
+            raise UserError(f"{lacking.folder} has no metric {metric}. {nearest(metric, lacking.values)}")
         if any(column.key == key for column in columns):
             raise UserError(f"--metrics names {key} twice.")
-        higher_is_better = any(key in result.higher_is_better for result in results)
-        columns.append(Column(key, heading or key, higher_is_better))
+        higher_is_better = any(metric in result.higher_is_better for result in results)
+        columns.append(Column(key, metric, its_folds, heading or key, higher_is_better))
     if not columns:
         raise UserError(f"{results[0].folder} and the other results have no metric in common.")
     return columns
@@ -232,34 +280,48 @@ class Summary:
     rows: list[TableRow]
     scenes: int
     k: int
+    folds: list[str]
 
 
-def summarise(groups: Mapping[str, Sequence[Result]], columns: list[Column]) -> Summary:
+def summarise(groups: Mapping[str, Runs], columns: list[Column]) -> Summary:
     """Compute the numbers of a table. The results must be comparable."""
-    keys = [column.key for column in columns]
-    first = next(iter(groups))
-    any_run = groups[first][0]
-    drawn = {name: _drawn_means(runs, keys, any_run.groups) for name, runs in groups.items() if len(groups) > 1}
+    first, metrics = next(iter(groups.values())), list(dict.fromkeys(column.metric for column in columns))
     rows = []
     for name, runs in groups.items():
+        margins = {} if runs is first else {fold: _margins(runs[fold], first[fold], metrics) for fold in runs}
         cells = []
-        for key in keys:
-            values = _values(runs, key)
-            std = float(values.std(ddof=1)) if len(runs) > 1 else None
-            difference, bounds = None, None
-            if name != first:
-                difference = float(values.mean() - _values(groups[first], key).mean())
-                if key in drawn[name] and key in drawn[first]:
-                    _, counts = any_run.scenes.totals[key]
-                    bounds = interval(difference, drawn[name][key] - drawn[first][key], counts, any_run.groups)
+        for column in columns:
+            values, of_first = (
+                np.mean([_values(group[fold], column.metric) for fold in column.folds], 0) for group in (runs, first)
+            )
+            std = float(values.std(ddof=1)) if len(values) > 1 else None
+            difference, bounds = None if runs is first else float(values.mean() - of_first.mean()), None
+            if difference is not None and all(column.metric in margins[fold] for fold in column.folds):
+                # Folds have scenes of their own, so their errors are independent, and add up as squares.
+                squares = np.square([margins[fold][column.metric] for fold in column.folds])
+                below, above = (np.sqrt(squares.sum(0)) / len(squares)).tolist()
+                bounds = difference - below, difference + above
             cells.append(TableCell(float(values.mean()), std, difference, bounds))
-        rows.append(TableRow(name, len(runs), cells, any(run.is_seen for run in runs)))
-    return Summary(columns, rows, len(any_run.scenes.scene_ids), any_run.k)
+        is_seen = any(run.is_seen for of_fold in runs.values() for run in of_fold)
+        rows.append(TableRow(name, len(values), cells, is_seen))
+    samples = [of_fold[0] for of_fold in first.values()]
+    return Summary(columns, rows, sum(len(one.scenes.scene_ids) for one in samples), samples[0].k, list(first))
 
 
 def _values(runs: Sequence[Result], key: str) -> np.ndarray:
     """Return a metric's value in each run: [runs]."""
     return np.array([run.values[key] for run in runs])
+
+
+def _margins(runs: Sequence[Result], first: Sequence[Result], keys: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return how far the interval of each metric's difference reaches below and above it, on one fold."""
+    scene_groups, margins = first[0].groups, {}
+    ours, theirs = (_drawn_means(group, keys, scene_groups) for group in (runs, first))
+    for key in ours.keys() & theirs.keys():
+        difference, (_, counts) = _values(runs, key).mean() - _values(first, key).mean(), first[0].scenes.totals[key]
+        low, high = interval(difference, ours[key] - theirs[key], counts, scene_groups)
+        margins[key] = np.abs([difference - low, high - difference])
+    return margins
 
 
 def _drawn_means(runs: Sequence[Result], keys: Sequence[str], scene_groups: Groups) -> dict[str, np.ndarray]:
@@ -344,6 +406,8 @@ def to_csv(summary: Summary) -> str:
 
 def caption(summary: Summary) -> str:
     text = f"Means and standard deviations over runs, on {summary.scenes:,} scenes with K = {summary.k}."
+    if len(summary.folds) > 1:
+        text += f" A metric that names no fold is the plain mean of {len(summary.folds)} folds."
     if len(summary.rows) > 1:
         text += " Differences are paired by scene. Their 95% intervals cover the choice of scenes, not of seeds."
     return text

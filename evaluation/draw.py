@@ -228,10 +228,11 @@ def _arrow(piece: np.ndarray) -> np.ndarray:
 
 
 def _road_edges(scene: Scene) -> Iterator[np.ndarray]:
-    """Yield the edges of the road, each [points, 2]."""
+    """Yield the edges of the road, each [points, 2]. The outlines of areas count, if those are not filled in."""
     if scene.map is not None:
         lines = scene.map.lines
-        for line in np.flatnonzero(scene.map.elements.kind[lines.element] == Element.ROAD_EDGE).tolist():
+        is_edge = (Element.ROAD_EDGE, Element.DRIVABLE_AREA) if not scene.drivable else Element.ROAD_EDGE
+        for line in np.flatnonzero(np.isin(scene.map.elements.kind[lines.element], is_edge)).tolist():
             yield lines.points(line)[:, :2] - scene.origin
 
 
@@ -317,7 +318,7 @@ def draw_signs(canvas: Canvas, scene: Scene, step: int | None) -> Legend:
     }
     if scene.map is not None:
         lines = scene.map.lines
-        of_stop_sign = scene.map.elements.kind[lines.element] == Element.STOP_SIGN
+        of_stop_sign = (scene.map.elements.kind[lines.element] == Element.STOP_SIGN) & (lines.part == Part.SHAPE)
         marks["stop sign"] = lines.xyz[lines.offsets[:-1][of_stop_sign], :2] - scene.origin, _RED, "8"
 
     legend: Legend = {}

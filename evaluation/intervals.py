@@ -27,8 +27,14 @@ _SHORTEST_STRETCH = 6  # in windows
 _STUDENT_T = {1000: 1.96, 30: 2.04, 10: 2.23, 7: 2.36, 5: 2.57, 4: 2.78, 3: 3.18, 2: 4.30, 1: 12.71}  # by freedom
 
 
-def groups_of(scene_ids: Sequence[str], variant: str, steps: int) -> Groups:
-    """Group the windows of a store's `variant`: each recording is a group, and a long one several stretches of time."""
+def groups_of(scene_ids: Sequence[str], variant: str, steps: int, named: Mapping[str, str] | None = None) -> Groups:
+    """Group scenes as their source has `named` the groups, or else as windows, if their store's `variant` is of those.
+
+    Each recording is then a group, and a long one several stretches of time.
+    """
+    if named:
+        groups = np.unique([named[scene_id] for scene_id in scene_ids], return_inverse=True)[1]
+        return groups if groups.any() else None
     if not variant.startswith((FOLD, RECORDINGS)):
         return None
     shortest = _SHORTEST_STRETCH * steps * (FRAMES_PER_STEP if variant.startswith(FOLD) else 1)

@@ -11,14 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data.spec import AV1, AV2
+from data.spec import AV1, AV2, NUSCENES
 from data.vocabulary import Kind, Role
-from evaluation.intervals import bootstrap_each, differences, estimates, groups_of
+from evaluation.intervals import Groups, bootstrap_each, differences, estimates
 from evaluation.scores import Scores, Totals
 from evaluation.truth import MANOEUVRES
 from utils.errors import UserError
 from utils.files import atomic, write_json
 
+_NUSCENES_NAMES = {"minade": "MinADEK", "minfde": "MinFDEK", "mr": "MissRateTopK_2"}
 OFFICIAL_NAMES = {
     AV1.name: {
         "minade_k": "minADE",
@@ -31,6 +32,8 @@ OFFICIAL_NAMES = {
         "p_mr_k": "p-MR",
         "dac_k": "DAC",
     },
+    NUSCENES.name: {"off_road": "OffRoadRate"}
+    | {f"{ours}_{k}": f"{theirs}, k = {k}" for k in NUSCENES.ranks for ours, theirs in _NUSCENES_NAMES.items()},
     AV2.name: {
         "lowest_ade_k": "minADE",
         "minfde_k": "minFDE",
@@ -48,9 +51,10 @@ _BREAK_DOWNS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOE
 _WORST_SCENES = 10
 
 
-def build_report(scores: Scores, others: Mapping[str, Scores], facts: dict[str, Any]) -> dict[str, Any]:
+def build_report(
+    scores: Scores, others: Mapping[str, Scores], facts: dict[str, Any], groups: Groups = None
+) -> dict[str, Any]:
     """Assemble report.json. `others` are scores on the same scenes, and each gets its paired difference."""
-    groups = groups_of(scores.scene_ids, facts.get("data_set", {}).get("variant", ""), scores.spec.steps)
     report: dict[str, Any] = {
         "version": VERSION,
         "scenes": len(scores.scene_ids),
@@ -170,17 +174,20 @@ class SceneTotals:
     scene_ids: np.ndarray  # [scenes] of str
     totals: Totals
     futures: np.ndarray | None  # [scenes]: each one's `future_checksum`, or None if they were not recorded
+    groups: Groups = None  # None also if they were not recorded
 
     def in_order_of_id(self) -> "SceneTotals":
         order = np.argsort(self.scene_ids)
         totals = {name: (sums[order], counts[order]) for name, (sums, counts) in self.totals.items()}
-        return SceneTotals(self.scene_ids[order], totals, None if self.futures is None else self.futures[order])
+        futures, groups = (None if values is None else values[order] for values in (self.futures, self.groups))
+        return SceneTotals(self.scene_ids[order], totals, futures, groups)
 
 
-def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Mapping[str, int]) -> None:
+def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Mapping[str, int], groups: Groups) -> None:
     """Write each scene's sums and counts. `futures` has each scene's `future_checksum`."""
     columns = {"scenario_id": scene_ids, "future_checksum": [futures[scene] for scene in scene_ids]}
-    table = pa.table(columns, metadata={_VERSION_KEY: str(TOTALS_VERSION)})
+    grouping = {} if groups is None else {"group": groups}
+    table = pa.table(columns | grouping, metadata={_VERSION_KEY: str(TOTALS_VERSION)})
     for name, (sums, counts) in totals.items():
         table = table.append_column(_SUM + name, pa.array(sums))
         table = table.append_column(_COUNT + name, pa.array(counts))
@@ -195,4 +202,5 @@ def read_totals(path: Path) -> SceneTotals:
         raise UserError(f"{path} is of version {version}, and this Lanecast reads up to {TOTALS_VERSION}. Upgrade it.")
     names = [column.removeprefix(_SUM) for column in table.column_names if column.startswith(_SUM)]
     totals = {name: (table[_SUM + name].to_numpy(), table[_COUNT + name].to_numpy()) for name in names}
-    return SceneTotals(table["scenario_id"].to_numpy(), totals, table["future_checksum"].to_numpy())
+    groups = table["group"].to_numpy() if "group" in table.column_names else None
+    return SceneTotals(table["scenario_id"].to_numpy(), totals, table["future_checksum"].to_numpy(), groups)

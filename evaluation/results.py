@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from data.vocabulary import Role
+from evaluation.intervals import groups_of
 from evaluation.predictions import write_predictions
 from evaluation.report import TOTALS_FILE, build_report, format_report, variant_key, write_report, write_totals
 from evaluation.scores import MAIN, ScoreAccumulator, ScoredScene
@@ -104,11 +105,13 @@ class ResultsFolder:
             rising += [variant_key(label, key) for label in others for key in rising] + list(higher_is_better)
             about: dict[str, Any] = {"data_set": self._describe_data(), "notes": notes, "left_out": split.left_out}
             about |= {"seen": split.seen} if split.seen else {}
-            report = build_report(scores, others, facts | about | {"higher_is_better": rising})
+            store = split.store
+            groups = groups_of(scores.scene_ids, store.variant, split.spec.steps, store.groups) if store else None
+            report = build_report(scores, others, facts | about | {"higher_is_better": rising}, groups)
             totals = scores.headline()
             for label, other in others.items():
                 totals |= {variant_key(label, name): total for name, total in other.headline().items()}
-            write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, accumulated.future_checksums)
+            write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, accumulated.future_checksums, groups)
             write_report(self.folder, report, scores)
             print(f"\n{format_report(report)}\n")
 

@@ -12,6 +12,7 @@ from data.spec import AV2
 from data.store import Store
 from data.vocabulary import Horizon, Role
 from evaluation.forecast import Forecast, ensemble
+from evaluation.nuscenes_submission import NuScenesFile, NuScenesSubmission
 from evaluation.predictions import LabelFile, PathTable, PredictionFile
 from evaluation.scores import MAIN, BatchForecasts
 from evaluation.truth import Truth, truth_of
@@ -101,6 +102,8 @@ class Split:
         if self.spec.interactive and not scene.spec.interactive:
             scene = with_pair_as_targets(scene)
         known = truth_of(scene, self.agents, self.store.drivable_raster(scene.city))
+        if scene.city in self.store.metres_per_pixel:
+            known = replace(known, metres_per_pixel=self.store.metres_per_pixel[scene.city])
         if self.labels is None:
             return known
         paths = self.labels.paths(scene_id, self.steps)
@@ -121,6 +124,8 @@ class Split:
 
 def open_predictions(path: Path) -> PredictionFile:
     """Open a prediction file of ours, or an official submission."""
+    if path.suffix.lower() in NuScenesSubmission.suffixes:
+        return NuScenesFile(path)
     return WaymoFile(path) if is_waymo_file(path) else PredictionFile(path)
 
 

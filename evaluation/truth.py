@@ -33,6 +33,7 @@ class Truth:
     complete: np.ndarray | None = None  # [agents]: whether each is seen at every step; by default, every future one
     scene: Scene | None = None  # all of it, where it is at hand. Its positions are measured from its origin
     drivable_raster: DrivableRaster | None = None  # in place of the polygons, where the source has a picture
+    metres_per_pixel: float | None = None  # of the video, where the scene is from one
 
     def take(self, rows: np.ndarray) -> "Truth":
         return replace(

@@ -225,7 +225,8 @@ class Config:
     def defaults(self, section: str) -> dict[str, Any]:
         """Return the values of the keys that a section leaves out."""
         record = _COMMON.get(section) or self.settings_type(section)
-        return {"g_step_s": SharedKeys.g_step_s} | (record.defaults() if record else {})
+        shared = {key: plain(getattr(SharedKeys, key)) for key in ("g_step_s", "g_ranks", "g_by_mean_error")}
+        return shared | (record.defaults() if record else {})
 
     def overridden(self, settings: Iterable[str]) -> "Config":
         """Apply `section.key=value`. A key that starts with `g_` changes in every section."""

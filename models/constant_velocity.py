@@ -7,8 +7,9 @@ import torch
 
 from data.batch import Batch, first_rows
 from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
+from models.inputs import measured_motion
 from utils.arrays import last_seen
-from utils.geometry import at_step, length
+from utils.geometry import at_step, direction_of, length
 from utils.settings import Count, Settings
 
 
@@ -17,6 +18,7 @@ class ConstantVelocitySettings(Settings):
     section = "net"
 
     window: Count = 5  # in steps; 1 repeats the last step
+    along_heading: bool = False  # take the scene's own latest speed instead, and go along its heading
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class ConstantVelocity(Forecaster):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.window = ConstantVelocitySettings.read(cfg).window
+        settings = ConstantVelocitySettings.read(cfg)
+        self.window, self.along_heading = settings.window, settings.along_heading
 
     def build_inputs(self, data: Batch) -> Tensors:
         scene, agent = data.targets.unbind(1)
@@ -40,6 +43,10 @@ class ConstantVelocity(Forecaster):
         in_window = torch.arange(self.obs_len, device=self.device) >= last[:, None] - self.window
         first = (valid & in_window).byte().argmax(1)
         stride = (at_step(xy, last) - at_step(xy, first)) / (last - first).clamp_min(1)[:, None]
+        if self.along_heading:
+            heading, velocity = measured_motion(data.observed, "net.along_heading")
+            speed = length(velocity[scene, agent, last])
+            stride = self.step_s * speed[:, None] * direction_of(heading[scene, agent, last])
         anchor = at_step(xy, last) + stride * (self.obs_len - 1 - last)[:, None]
         focal = first_rows(data.target_counts, self.device)
         return {"stride": stride, "anchor": anchor, "index": data.targets, "focal": focal}

@@ -70,6 +70,18 @@ def write_pedestrians(folder):
     return folder
 
 
+def write_drone_videos(folder, rows):
+    """Made-up files with the names and the layout of Stanford Drone's. Each video has the same rows."""
+    scales = {"train/bookstore_0": 0.03, "train/gates_1": 0.03, "test/coupa_0": 0.04, "test/quad_0": 0.05}
+    table = "File\tVersion\tRatio\n"
+    for name, scale in scales.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.txt").write_text("".join(" ".join(map(str, row)) + "\n" for row in rows))
+        table += f"{Path(name).name}.jpg\tA\t{scale}\n{Path(name).name}.jpg\tB\t0.09\n"
+    (folder / "H_SDD.txt").write_text(table)
+    return folder
+
+
 def moved(scene, angle, shift):
     """The scene after a rigid motion of the city, measured from an origin that is no longer the focal agent's."""
     turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])

@@ -29,7 +29,7 @@ def installed(tmp_path_factory):
     return run, home
 
 
-@pytest.mark.parametrize("script", ["demo", "preprocess", "train", "eval", "compare", "visualize", "export"])
+@pytest.mark.parametrize("script", ["demo", "preprocess", "train", "eval", "compare", "sweep", "visualize", "export"])
 def test_help_has_an_example_and_loads_nothing_slow(installed, script):
     output = installed[0](sys.executable, "-X", "importtime", "-m", "lanecast", script, "--help")
     assert "example:" in output and "numpy" not in output

@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "train a config",
     "eval": "predict, score and export submissions",
     "compare": "set results side by side in a table",
+    "sweep": "train and score every config, seed and fold",
     "visualize": "draw scenes and forecasts",
     "export": "write a model to ONNX",
 }

@@ -30,9 +30,10 @@ Base = TypeVar("Base")
 
 # The modules that shipped configs and data sets name. Any other file in a clone may have been unpacked there.
 SHIPPED_MODULES = {
-    *(f"data.{name}" for name in ("dataset", "readers.argoverse", "readers.eth_ucy", "readers.waymo")),
-    *(f"evaluation.{name}" for name in ("evaluator", "submission", "waymo_submission")),
-    *(f"evaluation.metrics.{name}" for name in ("displacement", "waymo")),
+    "data.dataset",
+    *(f"data.readers.{name}" for name in ("argoverse", "eth_ucy", "nuscenes", "sdd", "waymo")),
+    *(f"evaluation.{name}" for name in ("evaluator", "nuscenes_submission", "submission", "waymo_submission")),
+    *(f"evaluation.metrics.{name}" for name in ("displacement", "nuscenes", "waymo")),
     *(f"models.{name}" for name in ("constant_velocity", "emp", "hivt", "lanecast", "qcnet", "simpl")),
     *(f"models.routecast.{name}" for name in ("joint", "network")),
     "utils.evaluator",

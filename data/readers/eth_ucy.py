@@ -41,17 +41,19 @@ TEST_RECORDINGS = {
 }
 LEAST_PEOPLE = {"A": 1, "B": 2}  # by convention: the people who must be present throughout a window
 TRAIN_PERCENT = 80  # of a recording's frames, in a fold that does not test on it; the rest validate
+FRAMES_PER_STEP = 10
 _FILE_NAME = re.compile(rf"({'|'.join(STANDARD_ROWS)})(?:_(train|val))?\.(?:txt|csv|tsv)", re.IGNORECASE)
 _TRANSPOSED = "true_pos_.csv"  # the name of each recording, as STAR and SR-LSTM ship them
 
 
 @dataclass(frozen=True)
-class _RecordingFiles:
+class RecordingFiles:
     files: tuple[Path, ...]  # one, or its train and val parts
+    frames_per_step: int = FRAMES_PER_STEP
 
     @property
     def observations(self) -> PedestrianRows:
-        return _read_once(self.files, fingerprint_of(self.files))
+        return _read_once(self, fingerprint_of(self.files))
 
     def frames(self, split: str) -> np.ndarray:
         """Return the distinct frames that a split may use. No window crosses from train into val."""
@@ -59,10 +61,23 @@ class _RecordingFiles:
         cut = len(frames) * TRAIN_PERCENT // 100
         return {"train": frames[:cut], "val": frames[cut:], "test": frames}[split]
 
+    def window(self, first_frame: int, spec: Spec) -> PedestrianRows:
+        """Cut a window by frame numbers, not by rows, since a frame with nobody in it is absent from the file."""
+        rows, stop_frame = self.observations, first_frame + spec.steps * self.frames_per_step
+        return rows.take(slice(*np.searchsorted(rows.frame, [first_frame, stop_frame])))
 
-@lru_cache(maxsize=2 * len(STANDARD_ROWS))
-def _read_once(files: tuple[Path, ...], fingerprint: str) -> PedestrianRows:
-    return read_rows(*files)
+    def starts(self, frames: np.ndarray, spec: Spec, least_people: int = 1) -> list[int]:
+        """Return the first frame of each window within `frames` in which so many people are present throughout."""
+        starts = frames[np.isin(frames + (spec.steps - 1) * self.frames_per_step, frames)].tolist()
+        steps_seen = (np.unique(self.window(start, spec).person, return_counts=True)[1] for start in starts)
+        return [
+            start for start, seen in zip(starts, steps_seen, strict=True) if (seen == spec.steps).sum() >= least_people
+        ]
+
+
+@lru_cache(maxsize=64)  # more than Stanford Drone has videos
+def _read_once(recording: RecordingFiles, fingerprint: str) -> PedestrianRows:
+    return read_rows(*recording.files, frames_per_step=recording.frames_per_step)
 
 
 @dataclass(frozen=True)
@@ -70,12 +85,12 @@ class WindowReader:
     """Reads windows. An item is a recording's name and the window's first frame, as in `biwi_eth-780`."""
 
     spec: Spec
-    recordings: dict[str, _RecordingFiles]
+    recordings: dict[str, RecordingFiles]
 
     def read(self, item: str) -> Scene:
         name, _, number = item.partition("-")
-        first_frame = int(number)
-        window = _window(self.recordings[name].observations, first_frame, self.spec)
+        first_frame, frames_per_step = int(number), self.recordings[name].frames_per_step
+        window = self.recordings[name].window(first_frame, self.spec)
         people, track = np.unique(window.person, return_inverse=True)
         complete = np.bincount(track) == self.spec.steps
         role = np.where(complete, Role.SCORED, Role.UNSCORED)  # `past.py` keeps these, and their order, from a model
@@ -83,14 +98,14 @@ class WindowReader:
         rows = TrackRows(
             ids=[str(person) for person in people],
             track=track,
-            step=(window.frame - first_frame) // FRAMES_PER_STEP,
+            step=(window.frame - first_frame) // frames_per_step,
             kind=np.full(len(track), Kind.PEDESTRIAN),
             role=role[track],
             ego=np.zeros(len(track), bool),
             values=window.xy,
         )
         origin, tracks = build_tracks(rows, self.spec.horizon)
-        timestamps_s = (first_frame / FRAMES_PER_STEP + np.arange(self.spec.steps)) * self.spec.step_s
+        timestamps_s = (first_frame / frames_per_step + np.arange(self.spec.steps)) * self.spec.step_s
         return Scene(
             id=item,
             data_ver=self.spec.name,
@@ -104,19 +119,13 @@ class WindowReader:
         )
 
 
-def _window(observations: PedestrianRows, first_frame: int, spec: Spec) -> PedestrianRows:
-    """Cut a window by frame numbers, not by rows, since a frame with nobody in it is absent from the file."""
-    start, stop = np.searchsorted(observations.frame, [first_frame, first_frame + spec.steps * FRAMES_PER_STEP])
-    return observations.take(slice(start, stop))
-
-
 @dataclass(frozen=True)
 class FoldSplit:
     data_ver: Spec
     fold: str
     split: str
     convention: str
-    recordings: dict[str, _RecordingFiles]
+    recordings: dict[str, RecordingFiles]
 
     @property
     def variant(self) -> str:
@@ -134,15 +143,11 @@ class FoldSplit:
 
     @cached_property
     def items(self) -> list[str]:
-        items = []
-        for name, recording in self.recordings.items():
-            observations, frames = recording.observations, recording.frames(self.split)
-            last_frames = frames + (self.data_ver.steps - 1) * FRAMES_PER_STEP
-            for first_frame in frames[np.isin(last_frames, frames)].tolist():
-                _, steps_seen = np.unique(_window(observations, first_frame, self.data_ver).person, return_counts=True)
-                if np.count_nonzero(steps_seen == self.data_ver.steps) >= LEAST_PEOPLE[self.convention]:
-                    items.append(f"{name}-{first_frame}")
-        return items
+        least = LEAST_PEOPLE[self.convention]
+        starts = {
+            name: one.starts(one.frames(self.split), self.data_ver, least) for name, one in self.recordings.items()
+        }
+        return [f"{name}-{frame}" for name in starts for frame in starts[name]]
 
     def fingerprint(self, items: list[str]) -> str:
         files = [path for recording in self.recordings.values() for path in recording.files]
@@ -172,7 +177,7 @@ class EthUcyDownload(Download):
         return sources
 
 
-def find_recordings(root: Path) -> dict[str, _RecordingFiles]:
+def find_recordings(root: Path) -> dict[str, RecordingFiles]:
     """Find each recording as a whole file, at any depth, or else as its `_train` and `_val` parts."""
     require_folder(root)
     copies: dict[tuple[str, str], list[Path]] = defaultdict(list)  # by the recording and its part
@@ -184,7 +189,7 @@ def find_recordings(root: Path) -> dict[str, _RecordingFiles]:
     for name in STANDARD_ROWS:
         parts = ["whole"] if copies[name, "whole"] else ["train", "val"]
         if all(copies[name, part] for part in parts):
-            recordings[name] = _RecordingFiles(tuple(_one_of(copies[name, part]) for part in parts))
+            recordings[name] = RecordingFiles(tuple(_one_of(copies[name, part]) for part in parts))
     if missing := [f"{name}.txt" for name in STANDARD_ROWS if name not in recordings]:
         if any(PurePath(name).name.lower() == _TRANSPOSED for name in walk(root)):
             raise UserError(
@@ -207,7 +212,6 @@ def _one_of(copies: list[Path]) -> Path:
 # --- One text file, as downloaded or as somebody saved it again. A row is a frame, a person's id, x and y ---
 
 
-FRAMES_PER_STEP = 10
 _COLUMNS = {  # in their usual order, each with what a header may call it
     "frame": r"frame(id|no|num|number)?|f|t|time(step|stamp)?",
     "id": r"(ped(estrian)?|person|agent|track)(id|no)?|p?id",
@@ -236,14 +240,14 @@ class PedestrianRows:
         return all(np.array_equal(values, vars(other)[name]) for name, values in vars(self).items())
 
 
-def read_rows(*paths: Path) -> PedestrianRows:
+def read_rows(*paths: Path, frames_per_step: int = FRAMES_PER_STEP) -> PedestrianRows:
     """Read one file, or the parts that it was cut into."""
     tables = []
     for path in paths:
         with errors_name_file(path):
             tables.append(_parse(decode(limits.read_bytes(path, limits.SCENE_BYTES))))
     with errors_name_file(paths[0]):
-        return _checked(np.unique(np.concatenate(tables), axis=0))
+        return _checked(np.unique(np.concatenate(tables), axis=0), frames_per_step)
 
 
 def _parse(text: str) -> np.ndarray:
@@ -299,16 +303,16 @@ def _header_places(cells: list[str], line: int) -> list[int] | None:
     raise UserError(f"line {line} is a header of {some(cells)}. Name the columns frame, id, x and y")
 
 
-def _checked(table: np.ndarray) -> PedestrianRows:
+def _checked(table: np.ndarray, frames_per_step: int) -> PedestrianRows:
     """Refuse sorted rows, [rows, 4], that the benchmark's files could not hold."""
     keys = table[:, :2]
     if (fractional := keys[keys != np.floor(keys)]).size:
         raise UserError(f"{fractional[0]:g} is not a whole number, as a frame and an id are. Is a row frame, id, x, y?")
     frame, person = keys.astype(np.int64).T
-    if (off_step := frame[(frame - frame[0]) % FRAMES_PER_STEP != 0]).size:
+    if (off_step := frame[(frame - frame[0]) % frames_per_step != 0]).size:
         raise UserError(
-            f"frames {frame[0]} and {off_step[0]} are not a multiple of {FRAMES_PER_STEP} apart. The benchmark's files "
-            "have a row every 10 frames; ETH's original annotation, with one every 6, gives other scores"
+            f"frames {frame[0]} and {off_step[0]} are not a multiple of {frames_per_step} apart, as the benchmark's "
+            "are. Another version of the data, such as ETH's original with a row every 6 frames, gives other scores"
         )
     if (twice := np.flatnonzero((np.diff(keys, axis=0) == 0).all(1))).size:
         raise UserError(f"two positions for person {person[twice[0]]} in frame {frame[twice[0]]}")

@@ -32,8 +32,11 @@ class Source(Protocol):
     variant  text that tells it from other cuts of the same data set
     notes    a list of sentences that whoever reads its scores should know
     gaps     a list of sentences on what it lacks of the whole split
+    groups   by scene id, the recording that it is from, if scenes of one are not independent
+    metres_per_pixel  by city, if it is scored in the pixels of a video
 
     If its scenes are large, it may have `scenes_at_once`. A shard is then written in batches of that size.
+    If its reader is too large to send to other processes, it has `most_workers = 1`.
     If its fingerprint may miss a file that its reader opens, it has `reads_other_files`, and is always read anew.
     """
 
@@ -325,7 +328,8 @@ def set_aside(train: Source, share: float, workers: int) -> dict[str, Source]:
 def _divide_by_blocks(train: Source, share: float, workers: int) -> tuple[list[str], list[str]]:
     items = train.items
     tasks = [items[start : start + _TASK_SCENES] for start in range(0, len(items), _TASK_SCENES)]
-    with closing(map_in_order(partial(_blocks_of, train.reader()), tasks, min(workers, len(tasks)))) as results:
+    workers = min(workers, len(tasks), getattr(train, "most_workers", workers))
+    with closing(map_in_order(partial(_blocks_of, train.reader()), tasks, workers)) as results:
         blocks = [block for result in results for block in result]
 
     scenes_in = Counter(block for block in blocks if block is not None)

@@ -42,6 +42,8 @@ class Store:
             self.labelled: int = manifest["labelled"]
             self.skipped: list[str] = manifest["skipped"]
             self.gaps = gaps_in(manifest)
+            self.groups: dict[str, str] = manifest.get("groups", {})  # these two are as in a `Source`
+            self.metres_per_pixel: dict[str, float] = manifest.get("metres_per_pixel", {})
             self._cities: dict[str, Entry] = manifest["cities"]
             self._files = [shard for shard in manifest["shards"] if shard["scenes"]]
             self._details: dict[str, Entry] = manifest.get("details", {})  # by the name of the file that each adds to

@@ -99,8 +99,9 @@ def _write_shards(
     all_tasks = [task for name in todo for task in tasks[name]]
     read = partial(read_task, source.reader(), find_spec(source.data_ver))
     kept = len(items) - sum(len(task) for task in all_tasks)
+    workers = min(workers, len(all_tasks), getattr(source, "most_workers", workers))
     bar = tqdm(total=len(items), initial=kept, desc=folder.name, unit="scene", disable=not progress)
-    with bar, closing(map_in_order(read, all_tasks, min(workers, len(all_tasks)))) as results:
+    with bar, closing(map_in_order(read, all_tasks, workers)) as results:
         for name in todo:
             parts = _counted(itertools.islice(results, len(tasks[name])), bar)
             batches = ([part] for part in parts) if scenes_at_once else iter([list(parts)])
@@ -194,6 +195,7 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
         "skipped": broken,
         "notes": list(getattr(source, "notes", [])),
         "gaps": list(getattr(source, "gaps", [])),
+        **{key: dict(getattr(source, key)) for key in ("groups", "metres_per_pixel") if hasattr(source, key)},
         "shards": entries,
         "cities": cities,
         "details": details,

@@ -39,6 +39,18 @@ class SeparateDisplacement(Displacement):
     same_as = {"minade_k": "lowest_ade_k"}
 
 
+class PixelErrors(AgentMetric):
+    """The same two errors in the pixels of the scene's video, as papers on Stanford Drone have them."""
+
+    names = ("minade_px", "minfde_px")
+
+    def rows(self, truth: Truth, forecast: Forecast) -> Columns:
+        if truth.metres_per_pixel is None:
+            return {}
+        errors = errors_m(forecast.top(self.rules.k).xy, truth.xy, truth.valid)
+        return {name: error.min(1) / truth.metres_per_pixel for name, error in zip(self.names, errors, strict=True)}
+
+
 def errors_m(xy: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the mean and final errors, each [agents, modes], over the steps at which the truth is known."""
     distance = np.hypot(xy[..., 0] - truth[:, None, :, 0], xy[..., 1] - truth[:, None, :, 1])  # [agents, modes, steps]

@@ -24,6 +24,7 @@ from models.routecast.jit import can_loop
 from models.routecast.mixture import ABSENT_LOGIT, PATH, Mixture, counted_waypoints
 from models.routecast.modes import Modes, choose_modes, components_as_modes
 from models.routecast.modes_cpu import choose_modes_in_loops
+from models.routecast.ranked import choose_ranked_modes
 from models.routecast.routes import LaneBatch, Routes, lay_on
 from models.routecast.settings import RoutecastLossSettings, RoutecastSettings
 from models.routecast.view import (
@@ -134,6 +135,8 @@ class Routecast(Forecaster):
     def modes_of(self, mixture: Mixture) -> Modes:
         if self.settings.components_as_modes and mixture.log_weight.shape[1] == self.num_modes:
             modes = components_as_modes(mixture)
+        elif self.settings.g_ranks or self.settings.g_by_mean_error:
+            modes = choose_ranked_modes(mixture, self.num_modes, self.settings)
         else:
             choose = choose_modes_in_loops if can_loop(*mixture) else choose_modes
             modes = choose(mixture, self.num_modes, self.settings.n_components)

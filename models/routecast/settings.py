@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from data.shared_keys import SharedKeys
+from utils.errors import UserError
 from utils.settings import Depth, NotNegative, Positive, Probability, Settings, SomeDepth, Width
 
 
@@ -28,6 +29,14 @@ class RoutecastSettings(SharedKeys):
     components_as_modes: bool = False  # where the mixture has exactly K components, their means are the modes
     temperature: Positive = 1.0  # above 1, it evens out the modes' probabilities
     mirror_view: bool = True  # train on mirrored targets too, and in a forecast pool both views of each
+    rank_weights: tuple[Positive, ...] = ()  # of the expected error at each of `g_ranks`; by default all are equal
+    narrowing: Positive = 1.0  # an ordered list is chosen as if the components were this many times as wide
+
+    def __post_init__(self) -> None:
+        if self.rank_weights and len(self.rank_weights) != len(self.g_ranks):
+            raise UserError(
+                f"net.rank_weights is {list(self.rank_weights)}. Give one for each of {list(self.g_ranks)}."
+            )
 
     @property
     def reads_signals(self) -> bool:

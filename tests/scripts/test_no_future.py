@@ -23,13 +23,14 @@ from data.store.writer import write_store
 from loader import Loader, Predictor
 from loader.config import Config
 from models.routecast.portable import onnx_inputs
+from tests.made_up_nuscenes import NOW, write_download
 from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import record, scenario
-from tests.support import ROOT, TINY, USER, evaluate, history
+from tests.support import ROOT, TINY, USER, evaluate, history, write_drone_videos
 from utils.tensors import map_tensors
 
 DRONES = Spec("drones", step_s=0.5, obs_len=4, pred_len=6, modes=3, agents="scored")
-DATA_SETS = ["av1", "av2", "waymo", "eth_ucy", "recording", "data_frame"]
+DATA_SETS = ["av1", "av2", "waymo", "eth_ucy", "sdd", "nuscenes", "recording", "data_frame"]
 
 
 def with_other_future(rows, is_future, track, x, time):
@@ -49,6 +50,17 @@ def walkers(steps):
     rows = [(step, person, *paths[person, step]) for person in seen | {5: range(2, steps)} for step in range(steps)]
     frame = pd.DataFrame(rows, columns=["timestep", "track_id", "x", "y"])
     return frame[[step in seen.get(person, range(2, steps)) for step, person, *_ in rows]]
+
+
+def other_nuscenes_future(tables):
+    """After the last frame with targets, the boxes move aside, the walker is gone, and the cone is another agent."""
+    tables["instance"].append(tables["instance"][0] | {"token": "newcomer"})
+    for row in list(tables["sample_annotation"]):
+        if int(row["sample_token"].partition("f")[2]) > NOW + 1:
+            row["translation"][0] += 3.0
+            row["instance_token"] = row["instance_token"].replace("cone4", "newcomer")
+            if row["instance_token"] == "walker4":
+                tables["sample_annotation"].remove(row)
 
 
 class Frames(NamedTuple):
@@ -90,6 +102,11 @@ def write_features(name, is_other, raw, folder):
         for recording in STANDARD_ROWS:
             rows.assign(timestep=10 * rows.timestep).to_csv(folder / "raw" / f"{recording}.txt", index=False)
         flags[-1], written = "test", folder / "eth" / "test"
+    elif name == "sdd":
+        rows = changed(walkers(20), walkers(20).timestep >= 8, "track_id", "x", "timestep")
+        write_drone_videos(folder / "raw", rows.assign(timestep=12 * rows.timestep).to_numpy())
+    elif name == "nuscenes":
+        write_download(folder / "raw", drives=(4,), change=other_nuscenes_future if is_other else lambda _: None)
     elif name == "recording":
         rows = drive(seconds=10.9).replace({"ego": "AV"})
         changed(rows, rows.time > 4.95, "track_id", "x", "time").to_csv(folder / "drive.csv", index=False)

@@ -1,0 +1,5 @@
+from config.routecast import RoutecastSdd
+
+
+class AdvCfg(RoutecastSdd):
+    """The small Routecast model for Stanford Drone."""
