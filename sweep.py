@@ -71,12 +71,15 @@ def find_folds(features: Path, mode: str) -> dict[str, Path]:
     return folds
 
 
+def row_name(config: str) -> str:
+    """Shorten `config.my_model_cfg` or `ideas/my_model_cfg.py` to `my_model`."""
+    return Path(config.removesuffix(".py")).name.rpartition(".")[2].removesuffix("_cfg")
+
+
 def plan(args: Namespace, training: Namespace) -> list[Job]:
     """List the jobs. Every config is checked here, so that a mistake in the last does not wait for the others."""
     folds, jobs = find_folds(args.features_dir, args.mode), []
-    names = [
-        Path(config.removesuffix(".py")).name.rpartition(".")[2].removesuffix("_cfg") for config in args.adv_cfg_path
-    ]
+    names = [row_name(config) for config in args.adv_cfg_path]
     if len(set(names)) < len(names) or len(set(args.seeds)) < len(args.seeds):
         raise UserError(f"each config's name and each seed may stand only once: {some(names)}; {some(args.seeds)}.")
     for name, config in zip(names, args.adv_cfg_path, strict=True):

@@ -100,7 +100,7 @@ class RoutecastSdd(Sdd, RoutecastEthUcy):
 class RoutecastNuScenes(NuScenes, RoutecastAv1):
     """A scene is a key frame with a few targets. The next is the same half a second later, so no time is shifted."""
 
-    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "resting_prob": 1.0, "agents": "scored"}
+    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "agents": "all"}
     net = RoutecastAv1.net | {"use_heading": True, "use_focal": False, "n_waypoints": 12, "n_hops": 10}
     net |= {"n_agents": 6, "rank_weights": [0.05, 1.0, 0.6]}
     loss = RoutecastAv1.loss | {"focal_weight": 1.0}

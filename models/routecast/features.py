@@ -93,7 +93,7 @@ def build_features(view: View, settings: RoutecastSettings, projected: Sequence[
         neighbour=_neighbour_features(
             view, neighbour_place - start, direction[:, :, -settings.n_agents :], speed, settings.horizon_s
         ),
-        is_neighbour=view.neighbours.is_real,
+        is_neighbour=view.neighbours.is_real if settings.use_neighbours else torch.zeros_like(view.neighbours.is_real),
         start=start[:, :, 0],
         speed=speed,
     )

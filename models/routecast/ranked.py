@@ -40,11 +40,10 @@ def choose_ranked_modes(mixture: Mixture, modes: int, settings: RoutecastSetting
         paths = draw_paths(Mixture(*block), settings.narrowing)
         return _ordered_list(paths, weights, _judged(paths.shape[2]) if settings.g_by_mean_error else [-1])
 
-    blocks = (
-        [mixture]
-        if torch.compiler.is_compiling()
-        else zip(*(part.split(_TARGETS_PER_BLOCK) for part in mixture), strict=True)
-    )
+    if torch.compiler.is_compiling():
+        blocks = [tuple(mixture)]
+    else:
+        blocks = list(zip(*(part.split(_TARGETS_PER_BLOCK) for part in mixture), strict=True))
     waypoints, prob, error = (torch.cat(parts) for parts in zip(*(modes_of(*block) for block in blocks), strict=True))
     return Modes(mean_path + waypoints, prob, error)
 
@@ -74,7 +73,7 @@ def draw_paths(mixture: Mixture, narrowing: float) -> Tensor:
 
 
 def _ordered_list(paths: Tensor, weights: dict[int, float], judged: list[int]) -> Modes:
-    """Place the modes among the paths, [targets, paths, waypoints, 2]. An error is a mean over the `judged` waypoints."""
+    """Place the modes among [targets, paths, waypoints, 2]. An error is a mean over the `judged` waypoints."""
     points = paths.detach()[:, :, judged].flatten(2)  # [targets, paths, judged x 2]
     candidates = points[:, ::_CANDIDATE_STRIDE]
     cost = _errors(candidates, points)
@@ -125,7 +124,7 @@ def _pulls(error: Tensor, weights: dict[int, float]) -> tuple[Tensor, Tensor]:
 
 
 def _errors(centres: Tensor, points: Tensor) -> Tensor:
-    """Return the mean distances from [targets, centres, judged x 2] to [targets, paths, ...]: [targets, centres, paths]."""
+    """Return each path's mean distance from each centre, [targets, centres, paths], from [targets, n, judged x 2]."""
     offsets = centres[..., None] - points.mT.contiguous()[:, None]
     x, y = offsets.unflatten(2, (-1, 2)).unbind(3)
     return (x * x).addcmul_(y, y).clamp_min_(LEAST_SQUARE).sqrt_().mean(2)

@@ -14,6 +14,7 @@ class RoutecastSettings(SharedKeys):
     use_heading: bool = False  # read the measured headings and velocities, which the data set must then have
     use_focal: bool = True  # tell the network which agent is the focal one, where the data set chooses it for a reason
     use_signals: bool = False  # read the first traffic signal on each route, where the scenes have signals
+    use_neighbours: bool = True  # without them, a target sees only its own past and the map
     unit_m: Positive = 1.0  # the network sees lengths in this unit, so that walking can look like driving
     n_routes: Depth = 5  # along the lanes, beside the free one. With 0 the map is not read
     n_hops: SomeDepth = 7  # lane pieces that a route follows, after the one that it starts on

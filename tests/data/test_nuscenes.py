@@ -47,7 +47,7 @@ def test_a_scene_has_every_agent_the_recording_car_and_the_true_times(stores):
     tracks, frames = scene.tracks, np.arange(NOW - 4, NOW + 13)
     row = {name: place for place, name in enumerate(tracks.ids)}
     assert tracks.role[[row["car4"], row["bus4"], row["walker4"]]].tolist() == [Role.FOCAL, Role.SCORED, Role.UNSCORED]
-    assert tracks.kind[[row["bus4"], row["walker4"], row["cone4"]]].tolist() == [Kind.BUS, Kind.PEDESTRIAN, Kind.STATIC]
+    assert tracks.kind[[row["bus4"], row["walker4"], row["cone4"]]].tolist() == [Kind.BUS, Kind.PEDESTRIAN, Kind.OTHER]
     assert tracks.ids[tracks.ego].tolist() == ["AV"]
     np.testing.assert_allclose(tracks.xy[row["AV"], :, 0] + scene.origin[0], 90 + 3 * times_s()[frames], atol=1e-4)
     np.testing.assert_allclose(tracks.xy[0] + scene.origin, path_of("car", frames), atol=1e-4)

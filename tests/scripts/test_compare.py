@@ -142,6 +142,7 @@ def test_worlds_of_different_agents_are_refused_and_their_focal_agents_are_not(f
 
 def test_mistakes_are_named(runs, tmp_path):
     first, second = runs[1]
+    (tmp_path / "empty").mkdir()
     cut = shutil.copytree(first, tmp_path / "cut")
     (cut / "report.json").write_text("{")
     mixed = shutil.copytree(first, tmp_path / "mixed")
@@ -151,7 +152,7 @@ def test_mistakes_are_named(runs, tmp_path):
         (["a", first, first], "names a folder twice"),
         (["a", first, "--group", "a", second], "two groups are named a"),
         (["a\nb", first], "one line of text"),
-        (["a", tmp_path], "holds no report.json"),
+        (["a", tmp_path / "empty"], "holds no report.json"),
         (["a", cut], "cut/report.json is not as eval.py wrote it"),
         (["a", mixed], "mixed/scene_totals.parquet does not add up"),
         (["a", first, "--metrics", "minfd_k"], "no metric minfd_k. Did you mean minfde_k"),

@@ -76,7 +76,7 @@ def test_compare_refuses_a_mean_that_is_no_benchmarks(swept, tmp_path):
         shutil.copytree(result(folder, TRAINED, seed, "eth"), tmp_path / "seeds" / str(seed))
     for folders, message in (
         ([eth, hotel, result(folder, TRAINED, 1, "eth")], "2 of eth, 1 of hotel"),
-        ([eth, tmp_path / "val"], "one is of eth_ucy test, convention A, and the other of eth_ucy val"),
+        ([eth, tmp_path / "val"], "one is of eth_ucy test convention A, and the other of eth_ucy val"),
         ([tmp_path / "seeds"], "on the same scenes"),
     ):
         with pytest.raises(UserError, match=message):
