@@ -94,16 +94,23 @@ class RoutecastEthUcy(EthUcy, RoutecastAv1):
 
 
 class RoutecastSdd(Sdd, RoutecastEthUcy):
-    recipe = RoutecastEthUcy.recipe | {"train_epoches": 14}
+    dataset = RoutecastEthUcy.dataset | {"zoom": 0.15, "position_noise_m": 0.0}
+    recipe = RoutecastEthUcy.recipe | {"train_epoches": 20}
 
 
 class RoutecastNuScenes(NuScenes, RoutecastAv1):
     """A scene is a key frame with a few targets. The next is the same half a second later, so no time is shifted."""
 
-    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "agents": "all"}
-    net = RoutecastAv1.net | {"use_heading": True, "use_focal": False, "n_waypoints": 12, "n_hops": 10}
-    net |= {"n_agents": 6, "rank_weights": [0.05, 1.0, 0.6]}
-    loss = RoutecastAv1.loss | {"focal_weight": 1.0}
+    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "bend": 0.003, "agents": "all"}
+    net = RoutecastAv1.net | {
+        "use_heading": True,
+        "use_focal": False,
+        "n_hops": 10,
+        "n_agents": 6,
+        "rank_weights": [0.05, 1.0, 0.6],
+        "narrowing": 0.85,
+    }
+    loss = RoutecastAv1.loss | {"focal_weight": 1.0, "path_coef": 4.0}
     recipe = RoutecastAv1.recipe | {"train_epoches": 8, "scenes_a_step": 64}
 
 

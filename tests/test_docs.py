@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 from data.store import Store
+from tests.made_up_nuscenes import write_download
 from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import write_waymo
-from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, public_names, read_json, write_pedestrians
+from tests.support import EXPORTS_ANY_MODEL, ROOT, TINY, public_names, read_json, write_drone_videos, write_pedestrians
 
 MANUAL = ["data", "configs", "training", "own_data", "evaluation", "routecast", "library"]
 PAGES = ["README.md", *(f"docs/{name}.md" for name in MANUAL)]
@@ -56,7 +57,8 @@ def run_blocks(text):
             exec(block, names)
         elif language == "bash":
             for script, words in expanded_commands(block):
-                assert not importlib.import_module(script).main(words + (shortened(words) if script == "train" else []))
+                more = shortened(words) if script in ("train", "sweep") else []
+                assert not importlib.import_module(script).main(words + more)
 
 
 def test_an_idea_becomes_a_table_over_three_seeds_and_a_figure(features, tmp_path, monkeypatch, no_figures):
@@ -85,6 +87,8 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
         (tmp_path / f"argoverse{number}").symlink_to(raw / f"av{number}")
     write_pedestrians(tmp_path / "eth_ucy")
     write_waymo(tmp_path / "waymo")
+    write_download(tmp_path / "nuscenes")
+    write_drone_videos(tmp_path / "sdd", [(12 * step, 1, step, 0) for step in range(20)])
     drive(hz=25, seconds=13).to_csv("drive.csv", index=False)
     write_geojson(tmp_path / "roads.geojson")
     run_blocks("".join((ROOT / page).read_text() for page in PAGES))

@@ -96,15 +96,19 @@ class SddDownload(Download):
 
 
 def read_scales(path: Path) -> dict[str, float]:
-    """Read each video's metres a pixel: the last number in its row of version A."""
+    """Read each video's metres a pixel: the `Ratio` in its row of version A."""
     from data.readers.tables import read_cells  # it needs pandas, which recognising a download does not
 
-    scales = {}
+    scales, names = {}, []
     with errors_name_file(path):
         for line, *row in read_cells(decode(limits.read_bytes(path, limits.SCENE_BYTES)))[0].itertuples(name=None):
-            cells = [cell.lower() for cell in row if cell]
-            if "a" in cells and (picture := next((cell for cell in cells if cell.endswith(".jpg")), None)):
-                scales[picture.removesuffix(".jpg")] = scale = float(cells[-1].replace(",", "."))
+            cells = [cell.lower() for cell in row]
+            if {"file", "version", "ratio"} <= set(cells):
+                names = cells
+            elif (named := dict(zip(names, cells, strict=False))).get("version") == "a":
+                scales[named["file"].removesuffix(".jpg")] = scale = float(named["ratio"].replace(",", "."))
                 if not 0 < scale < 1:
-                    raise UserError(f"line {line} ends in {cells[-1]}, which cannot be the metres of a pixel")
+                    raise UserError(f"line {line} has the ratio {scale}, which cannot be the metres of a pixel")
+        if not names:
+            raise UserError("it has no header with File, Version and Ratio")
     return scales

@@ -3,6 +3,7 @@
 import pytest
 
 import preprocess
+from data.readers.sdd import read_scales
 from data.store import Store
 from tests.support import evaluate, read_json, write_drone_videos
 from utils.errors import UserError
@@ -37,3 +38,9 @@ def test_a_missing_scale_is_named(tmp_path):
     scales.unlink()
     with pytest.raises(UserError, match=r"lacks H_SDD\.txt.*SocialVAE"):
         preprocessed(tmp_path / "raw", tmp_path / "features")
+
+
+def test_scales_are_found_by_their_columns_names(tmp_path):
+    path = tmp_path / "H_SDD.txt"
+    path.write_text("Scales\n\nRATIO;file;version;share\n0,04;Quad_0.jpg;A;0,5\n0,09;quad_0.jpg;B;0,5\n")
+    assert read_scales(path) == {"quad_0": 0.04}
