@@ -42,13 +42,16 @@ if __name__ == "__main__":
 import math
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from data.readers.tracks import with_pair_as_targets
 from data.recordings import read_recording
 from data.scene import Scene, crop
 from data.store import Store
-from data.vocabulary import RECORDINGS
+from data.vocabulary import RECORDINGS, Role
 from evaluation.metrics.displacement import Displacement
 from evaluation.plot import Panel, draw, save_recording, save_scene
 from evaluation.predictions import PredictionFile
@@ -65,7 +68,8 @@ _OPTIONS = ("inches", "title", "zoom", "heading_up", "other_modes", "world_panel
 ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
 
 
-def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> list[str]:
+def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> dict[str, str]:
+    """Return the scenes that the first file predicts worst, each with the id of its worst scored agent."""
     if not files or not store.labelled:
         raise UserError("--worst needs --predictions, and a split with labels.")
     split = Split(store, None, None, True, files[0].horizon(store.spec), files[0].interactive)
@@ -76,7 +80,15 @@ def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> l
     for truth in map(split.truth, split.scene_ids):
         forecast = files[0].forecast(truth.scene_id, truth.track_ids[0])
         scores.add(truth, forecast)
-    return list(scores.worst(count))
+    error_m = np.where(scores.column("headline") > 0, scores.column("minfde_k"), -1)  # [agents of all scenes]
+    scene_ids = np.array(scores.scene_ids)[scores.column("scene").astype(int)]
+    return {one: scores.track_ids[np.where(scene_ids == one, error_m, -2).argmax()] for one in scores.worst(count)}
+
+
+def with_focal(scene: Scene, track_id: str) -> Scene:
+    """Make this track the focal agent, which a figure highlights."""
+    role = np.where(scene.tracks.ids == track_id, Role.FOCAL.value, scene.tracks.role.clip(Role.SCORED.value))
+    return replace(scene, tracks=replace(scene.tracks, role=role.astype(scene.tracks.role.dtype)))
 
 
 def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> None:
@@ -169,13 +181,14 @@ def animate_recording(args: Namespace, forecasts: TitledForecasts, options: dict
 
 def draw_scenes(args: Namespace, forecasts: TitledForecasts, options: dict[str, Any]) -> None:
     store = Store(args.features_dir / args.mode)
-    scene_ids = worst_scenes(store, forecasts.files, args.worst) if args.worst else [args.scene]
-    for rank, scene_id in enumerate(scene_ids, 1):
-        path = args.output
+    worst = worst_scenes(store, forecasts.files, args.worst) if args.worst else {}
+    for rank, scene_id in enumerate(worst if args.worst else [args.scene], 1):
+        path, (scene, panels) = args.output, forecasts.with_panels(with_its_map(store, scene_id))
         if args.worst:
             short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
             path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
-        save(*forecasts.with_panels(with_its_map(store, scene_id)), path, **options)
+            scene = with_focal(scene, worst[scene_id])
+        save(scene, panels, path, **options)
         print(path)
 
 

@@ -49,7 +49,9 @@ class Split:
         self.labels = LabelFile(labels) if labels else None
         self.labelled = bool(self.labels or (store and store.labelled))
         self.notes: list[str] = list(store.notes) if store else []
-        if self.spec != self.whole_spec:
+        if self.spec.pred_len == self.whole_spec.pred_len and self.spec.obs_len < self.whole_spec.obs_len:
+            self.notes.append(f"the forecasts saw {self.spec.obs_len} of the {self.whole_spec.obs_len} observed steps")
+        elif self.spec != self.whole_spec:
             self.notes.append(f"these scores are for {self.spec}, which is shorter than the data set's own")
         self.left_out: dict[str, list[str]] = {}
         self.seen = 0  # how many of the scenes the model has trained on

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
 from models.routecast.modes import BORDER_SOFTNESS, LEAST_SQUARE, OVERSHOOT, Modes
 from models.routecast.settings import RoutecastSettings
+from utils.devices import prefers_few_calls
 from utils.geometry import direction_of
 
 _PATHS = 512
@@ -20,7 +21,7 @@ _CANDIDATE_STRIDE = 11  # a mode starts on one of every so many paths
 _JUDGED_WAYPOINTS = 3  # that stand for a path's mean error: the middle ones of so many equal parts
 _ITERATIONS = 4  # after each length of the list is filled
 _MEDIAN_SOFTNESS = 0.3  # in expected errors
-_TARGETS_PER_BLOCK = 16  # which bounds the memory
+_BLOCK_ON_CPU, _BLOCK_ON_GPU = 16, 512  # targets at once, which bounds the memory
 _PLASTIC = 1.324717957244746  # the multiples of its inverse powers spread evenly over a square
 _TIE = 1e-6
 
@@ -43,7 +44,8 @@ def choose_ranked_modes(mixture: Mixture, modes: int, settings: RoutecastSetting
     if torch.compiler.is_compiling():
         blocks = [tuple(mixture)]
     else:
-        blocks = list(zip(*(part.split(_TARGETS_PER_BLOCK) for part in mixture), strict=True))
+        size = _BLOCK_ON_GPU if prefers_few_calls(mean_path) else _BLOCK_ON_CPU
+        blocks = list(zip(*(part.split(size) for part in mixture), strict=True))
     waypoints, prob, error = (torch.cat(parts) for parts in zip(*(modes_of(*block) for block in blocks), strict=True))
     return Modes(mean_path + waypoints, prob, error)
 
@@ -74,7 +76,7 @@ def draw_paths(mixture: Mixture, narrowing: float) -> Tensor:
 
 def _ordered_list(paths: Tensor, weights: dict[int, float], judged: list[int]) -> Modes:
     """Place the modes among [targets, paths, waypoints, 2]. An error is a mean over the `judged` waypoints."""
-    points = paths.detach()[:, :, judged].flatten(2)  # [targets, paths, judged x 2]
+    points = torch.cat([paths.detach()[:, :, waypoint] for waypoint in judged], 2)  # [targets, paths, judged x 2]
     candidates = points[:, ::_CANDIDATE_STRIDE]
     cost = _errors(candidates, points)
 

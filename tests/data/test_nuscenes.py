@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import preprocess
+import visualize
 from data.readers.nuscenes_map import centreline
 from data.road_map import Element, Part
 from data.store import Store
@@ -161,6 +162,15 @@ def test_a_mode_is_off_the_road_outside_the_area_or_in_a_hole(stores, tmp_path):
     xs = np.linspace(100, 133, 12)  # no point is on the island, though the spline between two is
     modes = [[(x, y) for x in xs] for y in (196, 201.3, 193)] + [[(110, 200)] * 12]
     assert score([entry | {"prediction": modes} for entry in entries], stores, tmp_path)["off_road"] == 0.5
+
+
+def test_the_figure_of_the_worst_scene_shows_its_worst_target(stores, tmp_path):
+    entries = submission(np.zeros((1, 1, 2)), [1.0])
+    entries[3] = submission(np.full((1, 1, 2), (3, 4)), [1.0])[3]  # the bus, which is not the focal agent
+    (tmp_path / "theirs.json").write_text(json.dumps(entries))
+    flags = ["--features_dir", stores, "--predictions", tmp_path / "theirs.json", "--output", tmp_path / "worst.svg"]
+    visualize.main([*map(str, flags), "--worst", "1"])
+    assert "ends 5.00 m off" in (tmp_path / "worst-01-d4f6.svg").read_text()
 
 
 def test_a_submission_is_written_zipped_and_scores_as_it_was_read(stores, tmp_path):
