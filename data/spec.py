@@ -240,7 +240,6 @@ NUSCENES = Spec(
 )
 
 SPECS = {spec.name: spec for spec in (AV1, AV2, ETH_UCY, WAYMO, SDD, NUSCENES)}
-HORIZONS = {name: spec.horizon for name, spec in SPECS.items()}
 
 DataSet = Spec | str  # wherever `data_ver` is asked for: a spec, or the name of a shipped one
 

@@ -70,7 +70,7 @@ def differences(ours: Scores, theirs: Scores, groups: Groups = None) -> Estimate
 
     mine, other = ours.headline(), theirs.headline()
     gaps = {name: (sums - other[name][0], counts) for name, (sums, counts) in mine.items() if name in other}
-    found = bootstrap(gaps, groups)
+    found = bootstrap(gaps, groups, is_difference=True)
     for our_metric, their_metric in zip(ours.metrics, theirs.metrics, strict=True):
         if not our_metric.is_mean:
             measure = partial(difference, ours.resampler(our_metric), theirs.resampler(their_metric))
@@ -78,15 +78,17 @@ def differences(ours: Scores, theirs: Scores, groups: Groups = None) -> Estimate
     return found
 
 
-def bootstrap(totals: Totals, groups: Groups = None) -> Estimates:
+def bootstrap(totals: Totals, groups: Groups = None, is_difference: bool = False) -> Estimates:
     """Estimate metrics that are means, with their intervals, from each scene's sum and count."""
     if not totals:
         return {}
     drawn = resampled_means(list(totals.values()), groups)
-    return {
-        name: _estimate(sums.sum() / counts.sum(), drawn[:, place], counts, groups)
-        for place, (name, (sums, counts)) in enumerate(totals.items())
-    }
+    found = {}
+    for place, (name, (sums, counts)) in enumerate(totals.items()):
+        found[name] = _estimate(sums.sum() / counts.sum(), drawn[:, place], counts, groups)
+        if sums.min() >= 0 and not is_difference:  # over few groups, Student's interval may reach below any error
+            found[name]["low"] = max(found[name]["low"], 0.0)
+    return found
 
 
 def bootstrap_each(by_label: Mapping[str, Totals], groups: Groups) -> dict[str, Estimates]:

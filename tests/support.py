@@ -15,7 +15,7 @@ import torch
 
 import eval as eval_script
 from data.readers.eth_ucy import STANDARD_ROWS
-from data.spec import HORIZONS, SPECS
+from data.spec import SPECS
 from data.store import format as record
 from evaluation.submission import submission_type
 from loader import Loader, Predictor
@@ -54,7 +54,7 @@ def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train"
 
 
 def predictor_for(model, data_ver):
-    return Predictor(loader_for(model, data_ver).get_model(), HORIZONS[data_ver])
+    return Predictor(loader_for(model, data_ver).get_model(), SPECS[data_ver].horizon)
 
 
 def write_pedestrians(folder):

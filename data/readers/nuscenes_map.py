@@ -36,14 +36,12 @@ class CityMap:
             except (KeyError, TypeError) as error:
                 raise UserError(f"it is not as the map expansion has it: {error} is missing or wrong") from error
 
-        lines, self.lanes, self._element_of_piece = road_map.lines, no_lanes(), np.zeros(0, int)
+        lines, self.lanes = road_map.lines, no_lanes()
         is_centre, counts = lines.part == Part.CENTRE, np.diff(lines.offsets)
         if len(elements := lines.element[is_centre]):
             centres = Polylines(lines.xyz[is_centre.repeat(counts), :2], counts[is_centre])
-            self.lanes, lane = cut_lanes(
-                centres, road_map.elements.flags[elements], lane_links(road_map, elements), spec
-            )
-            self._element_of_piece = elements[lane]
+            flags, links = road_map.elements.flags[elements], lane_links(road_map, elements)
+            self.lanes, _ = cut_lanes(centres, flags, links, spec)
         self._middles = self.lanes.xy[:, PIECE_POINTS // 2]
         self._line_boxes = lines.boxes()
 

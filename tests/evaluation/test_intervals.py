@@ -49,6 +49,12 @@ def test_intervals_over_overlapping_windows_cover_the_true_mean(lengths, stay, p
     assert in_groups >= 0.9 and one_by_one < 0.6
 
 
+def test_an_errors_interval_stops_at_zero_and_a_differences_does_not():
+    totals, groups = {"error": (np.array([1.0, 9.0]), np.ones(2))}, np.arange(2)
+    assert bootstrap(totals, groups)["error"]["low"] == 0
+    assert bootstrap(totals, groups, is_difference=True)["error"]["low"] < 0
+
+
 def test_eval_and_compare_draw_the_same_groups(tmp_path):
     drive(seconds=130).to_csv(tmp_path / "drive.csv", index=False)
     flags = ["--tracks", tmp_path / "drive.csv", "--data_ver", "av1", "--mode", "val", "--save_dir", tmp_path]

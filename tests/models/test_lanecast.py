@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.timing import crowded
 from data.collate import batch_of
 from data.dataset import mirror
-from data.spec import HORIZONS
+from data.spec import SPECS
 from data.store import Store
 from data.synthetic import Synthetic
 from evaluation.attack import ACCELERATION_M_S2, Attack
@@ -78,7 +78,7 @@ def test_test_time_augmentation_ensembles_the_focal_agent_with_its_forecast_in_t
     plain, augmented = (
         Predictor(
             loader_for("lanecast", data_ver, f"net.lenses={lenses}", "net.temperature=1").get_model(),
-            HORIZONS[data_ver],
+            SPECS[data_ver].horizon,
         )
         for lenses in ([], [[1, -1]])
     )
