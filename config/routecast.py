@@ -101,7 +101,7 @@ class RoutecastSdd(Sdd, RoutecastEthUcy):
 class RoutecastNuScenes(NuScenes, RoutecastAv1):
     """A scene is a key frame with a few targets. The next is the same half a second later, so no time is shifted."""
 
-    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "bend": 0.003, "agents": "all"}
+    dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "bend": 0.003}
     net = RoutecastAv1.net | {
         "use_heading": True,
         "use_focal": False,

@@ -157,7 +157,7 @@ BROKEN = {
     "not a whole number": lambda f: f[["x", "y", "frame", "id"]].to_csv(header=False, index=False),
     "Name the columns": lambda f: f[["x", "y", "frame", "id"]].to_csv(header=["x", "y", "a", "b"], index=False),
     "two positions for person": lambda f: pd.concat([f, f[:1].assign(x=0)]).to_csv(index=False),
-    "original annotation": lambda f: f.assign(frame=f.frame // 10 * 6).to_csv(index=False),
+    "original with a row every 6": lambda f: f.assign(frame=f.frame // 10 * 6).to_csv(index=False),
 }
 
 

@@ -36,7 +36,8 @@ def test_mode_val_needs_no_train_split(features, tmp_path):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("config/*_cfg.py")), ids=lambda path: path.stem)
 def test_every_section_of_a_shipped_config_has_the_shared_keys(path):
     config = Config.load(f"config.{path.stem}").overridden(["net.g_num_modes=3"])
-    steps = 80 if "waymo" in path.stem else 60 if "av2" in path.stem else 12 if "eth_ucy" in path.stem else 30
+    steps = {"av2": 60, "waymo": 80, "eth_ucy": 12, "sdd": 12, "nuscenes": 12}
+    steps = next((count for name, count in steps.items() if name in path.stem), 30)
     assert all((section["g_num_modes"], section["g_pred_len"]) == (3, steps) for section in config.sections.values())
 
 
