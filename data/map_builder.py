@@ -290,3 +290,17 @@ def links_by_position(xy: np.ndarray) -> np.ndarray:
 
 def _cell(point: np.ndarray) -> np.ndarray:
     return np.floor(point.real / GAP_M) + 1j * np.floor(point.imag / GAP_M)
+
+
+CORE_RANGE_M = 100.0  # from the focal agent. A model that pays for every token keeps what lies within it
+
+
+def pieces_near(middles: np.ndarray, agents_xy: np.ndarray, range_m: float) -> tuple[np.ndarray, int]:
+    """Choose the pieces within `range_m` of the agents' box, those of the core first. Also returns the core's count.
+
+    The pieces' `middles`, [pieces, 2], and `agents_xy`, [agents, 2], are measured from the scene's origin.
+    """
+    in_range = ((middles > agents_xy.min(0) - range_m) & (middles < agents_xy.max(0) + range_m)).all(1)
+    pieces = np.flatnonzero(in_range)
+    is_core = np.hypot(*middles[pieces].T) < CORE_RANGE_M
+    return np.concatenate([pieces[is_core], pieces[~is_core]]), int(is_core.sum())

@@ -14,12 +14,11 @@ from data import limits
 from evaluation.forecast import Forecast
 from evaluation.metrics.nuscenes import in_list_order
 from evaluation.predictions import Chunk, PredictionFile, Writer
-from evaluation.submission import Submission
+from evaluation.submission import Submission, without_ties
 from utils.errors import UserError, some
 
 _MOST_MODES = 25
 _MOST_BYTES = 2**30
-_TIE_BREAK = 1e-10  # between two probabilities, since the official scorer may sort ties either way
 
 
 class _Entry(msgspec.Struct, gc=False):
@@ -80,7 +79,7 @@ class NuScenesSubmission(Submission):
             nonlocal opening
             for track, xy, prob, is_real in zip(forecast.track_ids, *in_list_order(forecast), strict=True):
                 xy, prob = xy[is_real][:_MOST_MODES], prob[is_real][:_MOST_MODES]
-                prob = prob / prob.sum() + _TIE_BREAK * np.arange(len(prob))[::-1]
+                prob = without_ties(prob / prob.sum())
                 file.write(opening + msgspec.json.encode(_Entry(track, forecast.scene_id, xy.tolist(), prob.tolist())))
                 opening = b",\n"
 

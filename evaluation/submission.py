@@ -18,6 +18,11 @@ from utils.trust import resolve_subclass
 _TIE_BREAK = 1e-10
 
 
+def without_ties(prob: np.ndarray) -> np.ndarray:
+    """Part falling probabilities, [modes], since an official scorer sorts by them, and may order ties either way."""
+    return prob + _TIE_BREAK * np.arange(len(prob))[::-1]
+
+
 class Submission:
     """A data set's official file. A `Spec` names the subclass that writes it."""
 
@@ -92,7 +97,7 @@ class _ArgoverseSubmission(Submission):
     def _as_worlds(self, forecast: Forecast) -> Forecast:
         """Combine the modes into worlds with no tied probabilities, by which the official reader sorts."""
         xy, prob = form_worlds(forecast.xy, forecast.prob, self.spec.modes, forecast.joint, self.spec.collision_m)
-        prob = prob + _TIE_BREAK * np.arange(len(prob))[::-1]
+        prob = without_ties(prob)
         shared_prob = np.tile(prob / prob.sum(), (len(xy), 1))
         return Forecast(forecast.scene_id, forecast.track_ids, xy, shared_prob, joint=len(xy) > 1)
 

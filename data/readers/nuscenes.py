@@ -18,6 +18,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from data.map_builder import CORE_RANGE_M
 from data.readers.files import errors_name_file
 from data.readers.nuscenes_map import CityMap
 from data.readers.source import Download, Source, fingerprint_of, refuse_archives, require_folder
@@ -167,7 +168,6 @@ class _Pose(msgspec.Struct, gc=False):
 _EGO, _EGO_TYPE, _EGO_SIZE_M = "AV", "vehicle.ego", (1.73, 4.084, 1.562)
 _SLACK_S = 0.15  # by which a scene's first or last point may lie further from the present than its steps say
 _LONGEST_GAP_S = 1.5  # over which a velocity is taken
-_CORE_RANGE_M = 100.0
 _XY, _Z, _HEADING, _SIZE = slice(0, 2), 2, 3, slice(4, 7)  # the columns of `Boxes.values`
 
 
@@ -293,7 +293,7 @@ class SampleReader:
             data_ver=spec.name,
             city=city,
             origin=origin,
-            tracks=with_core(tracks, np.hypot(*last_xy.T) < _CORE_RANGE_M, spec.obs_len),
+            tracks=with_core(tracks, np.hypot(*last_xy.T) < CORE_RANGE_M, spec.obs_len),
             spec=spec,
             timestamps_s=np.where(is_inside, self._time_us[frames] / 1e6, np.nan),
             **self.city(city).around(origin, last_xy[tracks.valid[:, spec.obs_len - 1]]),

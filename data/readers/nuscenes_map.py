@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from data import limits
-from data.map_builder import MapBuilder, Polylines, cut_lanes, lane_links, no_lanes
+from data.map_builder import MapBuilder, Polylines, cut_lanes, lane_links, no_lanes, pieces_near
 from data.readers.files import errors_name_file
 from data.road_map import Element, Link, Part, RoadMap
 from data.spec import Spec
@@ -20,7 +20,7 @@ from utils.errors import UserError
 _CURVATURE_SIGNS = {"L": 1, "S": 0, "R": -1}
 _POINT_GAP_M = 1.0  # at most, along a centreline
 _TURN_RAD = np.radians(30)
-_RANGE_M = 100.0  # a scene has the map this far around its agents, and its core this far around the focal one
+_RANGE_M = 100.0  # a scene has the map this far around its agents
 
 
 class CityMap:
@@ -47,16 +47,13 @@ class CityMap:
 
     def around(self, origin: np.ndarray, agents_xy: np.ndarray) -> dict[str, Any]:
         """Return a scene's fields of the map, around its agents, [agents, 2], measured from `origin`."""
+        pieces, core = pieces_near(self._middles - origin, agents_xy, _RANGE_M)
         low, high = origin + agents_xy.min(0) - _RANGE_M, origin + agents_xy.max(0) + _RANGE_M
-        pieces = np.flatnonzero(((self._middles > low) & (self._middles < high)).all(1))
-        is_core = np.hypot(*(self._middles[pieces] - origin).T) < _RANGE_M
-        pieces = pieces[np.argsort(~is_core, kind="stable")]
-
         lines, (line_low, line_high) = self.road_map.lines, self._line_boxes
         near = np.flatnonzero(((line_high > low) & (line_low < high)).all(1))
         of_crossings = near[self.road_map.elements.kind[lines.element[near]] == Element.CROSSING]
         return {
-            "lanes": self.lanes.around(origin, pieces, int(is_core.sum())),
+            "lanes": self.lanes.around(origin, pieces, core),
             "city_pieces": pieces,
             "crossings": [(lines.points(line)[:, :2] - origin).astype(np.float32) for line in of_crossings],
             "map": self.road_map.part_of_city(np.unique(lines.element[near])),

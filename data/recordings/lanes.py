@@ -12,7 +12,16 @@ import numpy as np
 import pandas as pd
 
 from data import limits
-from data.map_builder import MapBuilder, Polylines, cut_lanes, lane_links, links_by_position, no_lanes, plain_lane_flags
+from data.map_builder import (
+    MapBuilder,
+    Polylines,
+    cut_lanes,
+    lane_links,
+    links_by_position,
+    no_lanes,
+    pieces_near,
+    plain_lane_flags,
+)
 from data.readers.av2 import polygons
 from data.readers.files import decode, errors_name_file
 from data.readers.tables import Meaning, cell_numbers, read_table, texts
@@ -22,7 +31,6 @@ from data.spec import Spec
 from data.vocabulary import PIECE_POINTS, Flag
 from utils.errors import UserError, some
 
-CORE_RANGE_M = 100.0  # from the focal agent. A model that pays for every token keeps what lies within it
 _TOP_SPEED_M_S = 30.0  # a scene holds the lanes that an agent could reach at this speed,
 _LEAST_RANGE_M = 100.0  # or else these
 
@@ -59,14 +67,11 @@ class PreparedMap:
         if not len(self._middles):
             return fields | {"lanes": self.lanes, "map": self.road_map}
 
-        offsets = self._middles - origin
-        in_range = ((offsets > agents_xy.min(0) - self._range_m) & (offsets < agents_xy.max(0) + self._range_m)).all(1)
-        is_core = in_range & (np.hypot(*offsets.T) < CORE_RANGE_M)
-        pieces = np.concatenate([np.flatnonzero(is_core), np.flatnonzero(in_range & ~is_core)])
+        pieces, core = pieces_near(self._middles - origin, agents_xy, self._range_m)
         is_kept = self.road_map.elements.kind != Element.LANE
         is_kept[self._lane_of_piece[pieces]] = True
         return fields | {
-            "lanes": self.lanes.around(origin, pieces, int(is_core.sum())),
+            "lanes": self.lanes.around(origin, pieces, core),
             "city_pieces": pieces,
             "map": self.road_map.part_of_city(np.flatnonzero(is_kept)),
         }

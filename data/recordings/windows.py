@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data.map_builder import CORE_RANGE_M
 from data.readers.tracks import TrackRows, build_tracks, heading_from, velocity_from, with_core
-from data.recordings.lanes import CORE_RANGE_M, PreparedMap, Roads
+from data.recordings.lanes import PreparedMap, Roads
 from data.recordings.observations import HEADING, SIZE, VELOCITY, XY, Observations, Z
 from data.scene import Scene, Tracks, seen_throughout
 from data.spec import Spec

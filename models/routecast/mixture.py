@@ -88,3 +88,8 @@ def _student_t(squared_distance: Tensor, points: Tensor) -> Tensor:
     power = half + points
     constant = power.lgamma().sub(points, alpha=math.log(DEGREES_OF_FREEDOM * math.pi)) - math.lgamma(half)
     return constant - power * (squared_distance / DEGREES_OF_FREEDOM).log1p()
+
+
+def radius_leaving(outside: Tensor) -> Tensor:
+    """Return the radius, in scales, beyond which this share of a Student-t in the plane lies."""
+    return (DEGREES_OF_FREEDOM * (outside ** (-2 / DEGREES_OF_FREEDOM) - 1)).sqrt()

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from models.layers import LOG2_E, rows_of, soft_weight
-from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.mixture import Mixture, radius_leaving
 from utils.geometry import direction_of
 
 _LEAST_POINTS = 12  # for each component
@@ -145,7 +145,7 @@ def point_pattern(components: int, points: int, device: torch.device) -> Tensor:
     point = torch.arange(points, device=device)
     entry = 0.2 + 0.6 * ((0.5 + number * _GOLDEN_RATIO) % 1)
     outside = 1 - (point + entry) / points  # the share of the distribution that lies further out
-    radius = (DEGREES_OF_FREEDOM * (outside ** (-2 / DEGREES_OF_FREEDOM) - 1)).sqrt()
+    radius = radius_leaving(outside)
     turns = (point / _GOLDEN_RATIO + number * 2**0.5) % 1
     return radius[..., None] * direction_of(2 * math.pi * turns)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.routecast.mixture import DEGREES_OF_FREEDOM, Mixture
+from models.routecast.mixture import Mixture, radius_leaving
 from models.routecast.modes import BORDER_SOFTNESS, LEAST_SQUARE, OVERSHOOT, Modes
 from models.routecast.settings import RoutecastSettings
 from utils.devices import prefers_few_calls
@@ -68,7 +68,7 @@ def draw_paths(mixture: Mixture, narrowing: float) -> Tensor:
     )
 
     outside = 0.01 + 0.99 * ((0.5 + number / _PLASTIC) % 1)  # the share of the Student-t that lies further out
-    radius = narrowing * (DEGREES_OF_FREEDOM * (outside ** (-2 / DEGREES_OF_FREEDOM) - 1)).sqrt()
+    radius = narrowing * radius_leaving(outside)
     pattern = radius[:, None] * direction_of(2 * math.pi * ((number / _PLASTIC**2) % 1))  # [paths, along and left]
     (along, left), (cos, sin) = (growth * pattern[:, None]).unbind(-1), direction.unbind(-1)
     return mean + torch.stack([along * cos - left * sin, along * sin + left * cos], -1)
