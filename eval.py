@@ -179,6 +179,10 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     origin = provenance(args, store, loaders) if ranks.is_main else {}  # now, before a training replaces a checkpoint
     split = Split(store.view(whole_map=False), args.labels, args.agents, args.allow_partial, spec.horizon)
     split.seen, evaluator = seen, loaders[0].get_scoring()
+    if converted := getattr(dataset, "converted", None):
+        if args.attack is not None and converted.step_s != spec.step_s:
+            raise UserError(f"--attack needs scenes at the model's own rate, and these are {store.spec}.")
+        split.notes.append(f"the model is for {loaders[0].spec.name}, so the scenes were {converted.changes()}")
     prepare_split(args, split, evaluator)
 
     own = own_evaluator(loaders, split) if store.labelled else None
@@ -263,12 +267,16 @@ def own_evaluator(loaders: list[Loader], split: Split) -> Any:
 
 def shared_dataset(args: Namespace, loaders: list[Loader]) -> Any:
     """Build the data set that an ensemble's members share. Its batches hold whatever any of them reads."""
-    agents = args.agents or "focal"
-    datasets = [loader.get_split(args.mode, agents=agents) for loader in loaders]  # each checks that it fits
+
+    def build(agents: str) -> list[Any]:
+        return [one.get_split(args.mode, may_convert=one.checkpoint is not None, agents=agents) for one in loaders]
+
+    datasets = build(args.agents or "focal")
     spec = spec_of(datasets[0])
-    if args.agents is None and spec is not None and spec.agents != agents:  # the data set scores others too
-        datasets = [loader.get_split(args.mode, agents=spec.agents) for loader in loaders]
-    if len({one.horizon for one in map(spec_of, datasets) if one}) > 1:
+    if args.agents is None and spec is not None and spec.agents != "focal":  # the data set scores others too
+        datasets = build(spec.agents)
+    read_as = [getattr(one, "converted", None) or spec_of(one) for one in datasets]
+    if len({(one.step_s, one.horizon) for one in read_as if one}) > 1:
         raise UserError("these checkpoints observe or predict different numbers of steps, so they make no ensemble.")
     dataset = next((one for one in datasets if type(one) is not SceneDataset), datasets[0])
     if isinstance(dataset, SceneDataset) and any(loader.reads_whole_map for loader in loaders):

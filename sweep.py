@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from utils.flags import at_least, new_parser
+from utils.flags import FirstAndMixed, at_least, new_parser
 
 
 def build_parser() -> ArgumentParser:
@@ -14,7 +14,8 @@ def build_parser() -> ArgumentParser:
     )
     add = parser.add_argument_group("sweep").add_argument
     add("--adv_cfg_path", nargs="+", action="extend", required=True, metavar="CFG", help="a row of the table each")
-    add("--features_dir", type=Path, required=True, metavar="DIR", help="what preprocess.py wrote, with any folds")
+    about_features = "what preprocess.py wrote, with any folds. Further folders are mixed into training"
+    add("--features_dir", nargs="+", action=FirstAndMixed, type=Path, required=True, metavar="DIR", help=about_features)
     add("--mode", choices=("val", "test"), default="val", help="the split to score; default: %(default)s")
     add("--seeds", "--seed", nargs="+", type=at_least(0), default=[0, 1, 2], metavar="N", help="default: 0 1 2")
     add("--output_dir", type=Path, required=True, metavar="DIR", help="for the runs, their results and the table")
@@ -86,7 +87,7 @@ def plan(args: Namespace, training: Namespace) -> list[Job]:
         flags = {"adv_cfg_path": config, "features_dir": str(next(iter(folds.values())))}
         loader, folder = Loader(Namespace(**vars(training) | flags), "cpu", verbose=False), args.output_dir / name
         loader.check_config()
-        loader.get_split(args.mode)
+        loader.get_split(args.mode, may_convert=bool(training.mix_weights or training.mixed_dirs))
         trains = is_trainable(loader.build_network(loader.device))
         if trains:
             recipe = {flag: getattr(training, flag) for flag in RECIPE_FLAGS} | {"recipe": loader.config.recipe}
@@ -138,6 +139,7 @@ def score_job(job: Job, mode: str, training: Namespace, ranks: Ranks) -> None:
 def main(argv: list[str] | None = None) -> int:
     args, others = build_parser().parse_known_args(argv)
     training = train_parser().parse_args(others)
+    training.mixed_dirs = args.mixed_dirs
     if training.dry_run or (training.train_on_val and args.mode == "val"):
         raise UserError("a sweep takes no --dry_run, and takes --train_on_val only with --mode test.")
     with join(training.device) as ranks:

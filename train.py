@@ -62,10 +62,11 @@ from loader import Loader
 from loader.batches import Batches, RankBatch, Sampler, seed_everything, share_cores, spec_of
 from loader.construct import without_storage
 from loader.loader import is_trainable, unwrap
+from loader.mix import Mix, Part
 from loader.predictor import Pipeline, autocast, run_network
 from loader.run import Logger, Run
-from loader.score import Validation, validated_agents
-from loader.seen import count_seen, fingerprint, trained_on
+from loader.score import Validation
+from loader.seen import count_seen, trained_on
 from models.base import offers_terms
 from utils.devices import describe_device, tuned_for
 from utils.distributed import Ranks, StopRequest, join
@@ -272,20 +273,22 @@ class Trainer:
         warnings = loader.check_config()
         loader.print(describe_device(ranks.device, args.device, args.use_cuda))
         seed_everything(args.seed)
-        splits = ("train", "val") if args.train_on_val else ("train",)
-        train_sets = {split: loader.get_split(split, training=True) for split in splits}
-        self.train_data = Batches(list(train_sets.values()), args.seed)
-        spec = spec_of(train_sets["train"])
-        self.val_set = loader.get_split("val", agents=validated_agents(spec))
-        batch_size = self.batch_size()
-        self.sampler = Sampler(self.train_data.sizes(), args.seed, batch_size, args.accumulate, ranks.rank, ranks.size)
+        mix, batch_size = Mix(loader, args), self.batch_size()
+        self.train_data = Batches(mix.datasets, args.seed)
+        self.sampler = Sampler(
+            self.train_data.sizes(), args.seed, batch_size, args.accumulate, ranks.rank, ranks.size, mix.scenes_of
+        )
 
         seed_everything(args.seed)
         model = loader.get_model()
         if not is_trainable(model):
             raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
         loss_fn = loader.get_loss_fn()
-        self.validation = Validation(self.val_set, loss_fn, loader.get_evaluator(), ranks, args.precision, args.seed)
+
+        def validation_of(part: Part) -> Validation:
+            return Validation(part.val, loss_fn, loader.get_evaluator(), ranks, args.precision, args.seed)
+
+        self.validation = validation_of(mix.parts[0])
         if self.validation.knows_all_names and not args.rank_metric.endswith("loss"):
             self.check_rank_metric(self.validation.metric_names)
         self.higher_is_better = args.rank_metric in self.validation.higher_is_better
@@ -299,11 +302,15 @@ class Trainer:
         settings = {name: getattr(args, name) for name in ("seed", "accumulate", "precision", "compile")}
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
         settings |= {"train_batch_size": batch_size, "processes": ranks.size, "threads": torch.get_num_threads()}
-        data = {split: fingerprint(s) for split, s in (train_sets | {"validation": self.val_set}).items()}
-        keys = ranks.on_main(lambda: trained_on(run.checkpoint, args.features_dir, train_sets.values()))
-        self.is_val_seen = args.train_on_val or ranks.on_main(lambda: count_seen(keys, self.val_set) > 0)
-        run.trained_on = torch.from_numpy(keys)
-        run.open(loader, data, settings | {"device": ranks.device.type}, spec, warnings)
+        train_sets = [one for part in mix.parts for one in part.train.values()]
+        keys = ranks.on_main(lambda: trained_on(run.checkpoint, args.features_dir, train_sets))
+        is_seen = ranks.on_main(lambda: [args.train_on_val or count_seen(keys, part.val) > 0 for part in mix.parts])
+        self.is_val_seen, run.trained_on = is_seen[0], torch.from_numpy(keys)
+        others = zip(mix.parts[1:], is_seen[1:], strict=True)
+        self.other_validations = {part.name: validation_of(part) for part, seen in others if part.val and not seen}
+        run.open(loader, mix.fingerprints(), settings | {"device": ranks.device.type}, mix.spec, warnings)
+        for line in mix.describe():
+            run.logger.print(line)
         self.monitor = Monitor(run.logger, ranks, SKIPS_IN_A_ROW[args.precision])
 
     def batch_size(self) -> int:
@@ -361,7 +368,7 @@ class Trainer:
             self.check_rank_metric(list(metrics))
             self.step.optimizer.scores.append(metrics[args.rank_metric])
             run.logger.scalars("val_seen" if self.is_val_seen else "val", metrics, run.progress.step)
-            shown = [name for name in metrics if name in (*SHOWN, args.rank_metric)]
+            shown = [name for name in metrics if name.rpartition("/")[2] in (*SHOWN, args.rank_metric)]
             summary += f"; val {SEEN_MARK} " if self.is_val_seen else "; val "
             summary += ", ".join(f"{name} {metrics[name]:.3f}" for name in shown)
         run.progress = run.progress.next_epoch()
@@ -376,6 +383,9 @@ class Trainer:
         with self.step.averaged() as net:
             batch_size, report = self.loader.setting("val_batch_size"), self.run.logger.print
             metrics = self.validation.run(net, batch_size, self.workers, self.bars, stop.anywhere, report)
+            for part, validation in self.other_validations.items():
+                of_part = validation.run(net, batch_size, self.workers, self.bars, stop.anywhere, report)
+                metrics |= {f"{part}/{name}": value for name, value in of_part.items()}
             if self.ranks.is_main and not stop.here():
                 figures = sample_figures(net, self.validation, self.ranks.device)
                 self.run.logger.figures("val", figures, self.run.progress.step)
@@ -487,7 +497,7 @@ def sample_figures(net: Any, validation: Validation, device: torch.device) -> di
     figures = {}
     for number, forecast in enumerate(split_scenes(Pipeline(net, device)(batch))):
         if forecast.scene_id in store.positions and forecast.is_finite:
-            scene = crop(store.find(forecast.scene_id), *(batch.spec or store.spec).horizon)
+            scene = crop(store.find(forecast.scene_id), *(spec_of(batches.datasets[0]) or store.spec).horizon)
             figures[f"scene_{number}"] = draw(scene, [("", forecast)], inches=5)
     return figures
 

@@ -133,7 +133,7 @@ class TitledForecasts:
         """Return the scene, cropped to what the forecasts saw, and a panel for each forecast."""
         if self.predictor:
             forecasts = [self.predictor.predict(scene)]
-            scene = crop(scene, *self.predictor.horizon)
+            scene = crop(scene, min(scene.obs_len, self.predictor.horizon.obs_len), forecasts[0].xy.shape[2])
         else:
             scene = crop(scene, *(self.files[0].horizon(scene.spec) if self.files else scene.spec.horizon))
             scene = with_pair_as_targets(scene) if is_interactive(self.files) else scene

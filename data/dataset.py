@@ -11,15 +11,21 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from data.collate import Sample, collate
+from data.convert import convert, draw_shift
 from data.past import centred, targets_of
 from data.road_map import Link, Part, RoadMap
 from data.scene import Lanes, Scene, Tracks, crop, window
+from data.spec import Converted, Spec
 from data.store import Store
 from data.store.format import count_tokens
 from data.vocabulary import OTHER_SIDE, other_side
 from utils.errors import UserError
 from utils.settings import Count, NotNegative, Probability, Settings, Steps
 
+WAYS_TO_FIT = (
+    "Use a config for these features, or set eval.data_ver, g_obs_len, g_pred_len and g_step_s to match. To train on "
+    "them at the config's steps, add --mix_weights 1."
+)
 _RESTING_M_S = 1.0
 _SHORTEST_WATCH_S = 1.5  # a briefer one counts as this long, so that a little noise is not taken for speed
 
@@ -55,6 +61,7 @@ class SceneDataset(Dataset[Sample]):
 
     settings_type = DatasetSettings
     collate_fn = staticmethod(collate)
+    converted: Converted | None = None  # the steps at which its scenes are read, if they are not its own
 
     def __init__(
         self,
@@ -82,10 +89,7 @@ class SceneDataset(Dataset[Sample]):
         try:
             self.spec = store.spec.cropped(obs_len or store.spec.obs_len, pred_len or store.spec.pred_len)
         except UserError as error:
-            raise UserError(
-                f"{store.folder} holds {store.data_ver} features: {error} Lower g_obs_len or g_pred_len, use a config "
-                f"for {store.data_ver}, or run preprocess.py on the other data set."
-            ) from None
+            raise UserError(f"{store.folder} holds {store.data_ver} features: {error} {WAYS_TO_FIT}") from None
         if mode != "test" and not store.labelled:
             raise UserError(
                 f"{store.folder} has no labels: its scenes end at the present. Run eval.py with --mode test, or "
@@ -104,6 +108,11 @@ class SceneDataset(Dataset[Sample]):
             skipped = f"; {len(store.skipped)} broken ones were skipped" if store.skipped else ""
             print(f"{store.folder}: {len(store)} {store.data_ver} scenes{skipped}")
 
+    def convert_for(self, model: Spec) -> None:
+        """From now on, read the scenes at the steps of a model that was made for another data set."""
+        self.converted = self.store.spec.converted_for(model)
+        self.spec = self.converted.source
+
     def __len__(self) -> int:
         return len(self.store)
 
@@ -114,7 +123,7 @@ class SceneDataset(Dataset[Sample]):
         """Crop one of the store's scenes and choose its targets. With `random` it is also augmented, if `aug` is on."""
         scene = centred(scene)
         if not self.aug or random is None:
-            scene = crop(scene, self.spec.obs_len, self.spec.pred_len)
+            scene = convert(scene, self.converted) if self.converted else crop(scene, *self.spec.horizon)
             return Sample(scene, targets_of(scene, self.agents))
         scene = self._augment(scene, random)
         return Sample(scene, self._draw_targets(scene, random))
@@ -122,8 +131,12 @@ class SceneDataset(Dataset[Sample]):
     def _augment(self, scene: Scene, random: np.random.Generator) -> Scene:
         if random.random() < self.mirror_prob:
             scene = mirror(scene)
-        scene = shift_time(scene, int(random.integers(self.time_shift[0], self.time_shift[1] + 1)))
-        scene = crop(scene, self.spec.obs_len, self.spec.pred_len)  # after the shift, which can then uncover real steps
+        shift = int(random.integers(self.time_shift[0], self.time_shift[1] + 1))
+        if self.converted:
+            shift = draw_shift(self.converted, shift, random)
+            scene = convert(scene, self.converted, shift if _sees_focal(scene, shift) else 0)
+        else:
+            scene = crop(shift_time(scene, shift), *self.spec.horizon)  # a shift can then uncover real steps
         if self.zoom or self.bend:
             bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())
             scene = warp(scene, np.exp(self.zoom * random.normal()), bend)
@@ -213,8 +226,11 @@ def mirror(scene: Scene) -> Scene:
 
 def shift_time(scene: Scene, steps: int) -> Scene:
     """Move the present `steps` later, or earlier if negative. The steps that this uncovers are not valid."""
-    focal_is_seen = scene.tracks.valid[0, max(steps, 0) : scene.obs_len + steps].any()
-    return window(scene, steps, scene.spec) if steps and focal_is_seen else scene
+    return window(scene, steps, scene.spec) if steps and _sees_focal(scene, steps) else scene
+
+
+def _sees_focal(scene: Scene, shift: int) -> bool:
+    return bool(scene.tracks.valid[0, max(shift, 0) : max(scene.obs_len + shift, 0)].any())
 
 
 def warp(scene: Scene, zoom: float, bend: complex) -> Scene:

@@ -11,7 +11,7 @@ import numpy as np
 
 from data.road_map import Signal, Signals
 from data.scene import Scene, choose_agents, window
-from data.spec import ETH_UCY, SDD
+from data.spec import ETH_UCY, SDD, Converted
 from data.vocabulary import Role
 
 
@@ -30,6 +30,8 @@ def targets_of(scene: Scene, agents: str) -> np.ndarray:
     """Return the rows that a model is asked for. They cover `select_agents`, and depend on the past alone."""
     if agents == "focal" and _is_focal_by_staying(scene):
         agents = "scored"
+    if agents == "complete" and isinstance(scene.spec, Converted):  # whose first steps may be masked
+        agents = "all"
     return choose_agents(present_roles(scene), scene.tracks.valid[:, : scene.obs_len], scene.obs_len, agents)
 
 

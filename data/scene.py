@@ -239,7 +239,11 @@ def window(scene: Scene, first: int, spec: Spec, known_steps: int | None = None)
     """Cut `spec.steps` steps from step `first` on. Any outside the scene, or its first `known_steps`, is not valid."""
     start = min(max(-first, 0), spec.steps)
     stop = max(min((known_steps or scene.spec.steps) - first, spec.steps), start)
-    new, old = slice(start, stop), slice(start + first, stop + first)  # the steps that both have
+    return with_steps(scene, spec, slice(start, stop), slice(start + first, stop + first))
+
+
+def with_steps(scene: Scene, spec: Spec, new: slice | np.ndarray, old: slice | np.ndarray) -> Scene:
+    """Return a scene of `spec` whose `new` steps are the `old` ones of this. Its other steps are not valid."""
 
     def moved(values: np.ndarray) -> np.ndarray:
         """Move the steps: [rows, old steps, ...] -> [rows, new steps, ...]."""
@@ -263,7 +267,11 @@ def crop(scene: Scene, obs_len: int, pred_len: int) -> Scene:
     """Shorten the history or the horizon around the same present. Agents unseen in that history go, unless scored."""
     if obs_len == scene.spec.obs_len and pred_len == scene.spec.pred_len:
         return scene
-    scene = window(scene, scene.obs_len - obs_len, scene.spec.cropped(obs_len, pred_len))
+    return without_unseen(window(scene, scene.obs_len - obs_len, scene.spec.cropped(obs_len, pred_len)))
+
+
+def without_unseen(scene: Scene) -> Scene:
+    """Drop the agents that are seen at no observed step, unless they are scored."""
     tracks = scene.tracks
-    kept = tracks.valid[:, :obs_len].any(1) | (tracks.role <= Role.SCORED)
+    kept = tracks.valid[:, : scene.obs_len].any(1) | (tracks.role <= Role.SCORED)
     return replace(scene, tracks=tracks.take(np.flatnonzero(kept)))

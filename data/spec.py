@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -101,9 +101,34 @@ class Spec:
         long_enough = model.obs_len <= self.obs_len and model.pred_len <= self.pred_len
         return self.horizon == model.horizon or (self.name == model.name and long_enough)
 
+    def converted_for(self, model: "Spec") -> "Converted":
+        """Return this data set as a model that was made for another reads it."""
+        ratio = model.step_s / self.step_s
+        obs_len = min(self.obs_len, math.ceil(round((model.obs_len - 1) * ratio, 6)) + 1)
+        pred_len = min(self.pred_len, math.floor(round(model.pred_len * ratio, 6)))
+        if not pred_len:
+            raise UserError(f"a model for {model} does not reach the first predicted step of {self}.")
+        fields: dict[str, Any] = vars(self) | {name: getattr(model, name) for name in _OF_MODEL}
+        return Converted(**fields, source=self.cropped(obs_len, pred_len))
+
     def stored(self) -> str | dict[str, Any]:
         """Return the spec as plain values, which `find_spec` reads. A shipped data set needs only its name."""
         return self.name if self == SPECS.get(self.name) else msgspec.json.decode(msgspec.json.encode(asdict(self)))
+
+
+_OF_MODEL = ("step_s", "obs_len", "pred_len", "has_motion", "has_signals", "agent_types", "element_types", "mark_types")
+
+
+@dataclass(frozen=True)
+class Converted(Spec):
+    """A data set at the steps of a model that was made for another. convert.py makes its scenes."""
+
+    source: Spec = field(kw_only=True)  # its own steps, as far as the model reaches. Forecasts are given at these
+
+    def changes(self) -> str:
+        """Say how its scenes are read."""
+        estimated = ", with estimated headings and velocities" * (self.has_motion and not self.source.has_motion)
+        return f"read as {self}{estimated}"
 
 
 AV1 = Spec(

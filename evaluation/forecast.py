@@ -3,15 +3,18 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from data.batch import Batch, is_target
-from utils.arrays import described, shapes
+from data.spec import Converted
+from utils.arrays import described, last_seen, shapes
 from utils.errors import UserError, some
-from utils.geometry import cluster
+from utils.geometry import at_step, cluster
 from utils.tensors import to_ndarray
 
 FOCAL = ""  # the id of the only track in an Argoverse 1 submission, which names none
@@ -87,7 +90,7 @@ Rows = dict[str, Any]  # one row a predicted agent, so that parts of a batch mer
 def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool = False) -> Rows:
     """Return the forecasts of the batch's targets, or of those that the network offers, in the city frame.
 
-    The focal agent leads each scene. `joint` is as in a `Forecast`.
+    They are at the steps of the scenes' own data set. The focal agent leads each scene. `joint` is as in a `Forecast`.
     """
     if "agent_index" not in post_out:  # a network that predicts the focal agents alone
         scenes = torch.arange(len(batch), device=batch.origin.device)
@@ -98,15 +101,30 @@ def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool = False) -> 
     index = post_out["agent_index"][rows]
     pairs = index.tolist()
     prob = post_out["agent_prob"][rows].double()
+    xy = post_out["agent_traj"][rows, ..., :2].double()
+    error_m = post_out["agent_error"][rows].double() if "agent_error" in post_out else None
+    if isinstance(batch.spec, Converted):
+        now = at_step(batch.observed.xy, last_seen(batch.observed.valid))[index.unbind(1)].double()[:, None, None]
+        weights = _to_source_steps(batch.spec).to(xy.device)
+        xy, error_m = now + weights @ (xy - now), None if error_m is None else (error_m @ weights.T).abs()
     return {
         "scene_id": [batch.ids[scene] for scene, _ in pairs],
         "track_id": [batch.track_ids[scene][agent] for scene, agent in pairs],
         "focal": index[:, 1] == 0,
-        "xy": post_out["agent_traj"][rows, ..., :2].double() + batch.origin[index[:, 0], None, None],
+        "xy": xy + batch.origin[index[:, 0], None, None],
         "prob": prob / prob.sum(1, keepdim=True),
-        "error_m": post_out["agent_error"][rows].double() if "agent_error" in post_out else None,
+        "error_m": error_m,
         "joint": [joint] * len(pairs),
     }
+
+
+@cache
+def _to_source_steps(spec: Converted) -> Tensor:
+    """Return the matrix, [the source's steps, the model's], of a cubic spline that starts at zero at the present."""
+    from scipy.interpolate import CubicSpline  # it is slow to load
+
+    spline = CubicSpline(np.arange(spec.pred_len + 1) * spec.step_s, np.eye(spec.pred_len + 1)[:, 1:])
+    return torch.from_numpy(spline(np.arange(1, spec.source.pred_len + 1) * spec.source.step_s))
 
 
 def split_scenes(rows: Rows) -> list[Forecast]:

@@ -11,7 +11,7 @@ import pickle
 import random
 import signal
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -72,13 +72,25 @@ class RankBatch(NamedTuple):
 
 
 class Sampler:
-    """Deals the scenes of each epoch to steps and ranks. A step's scenes do not depend on the number of ranks."""
+    """Deals the scenes of each epoch to steps and ranks. A step's scenes do not depend on the number of ranks.
+
+    `sizes` has one entry a scene. `scenes_of` says which of them an epoch takes, always as many; by default, all.
+    """
 
     def __init__(
-        self, sizes: np.ndarray, seed: int, batch_size: int, accumulate: int = 1, rank: int = 0, world_size: int = 1
+        self,
+        sizes: np.ndarray,
+        seed: int,
+        batch_size: int,
+        accumulate: int = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        scenes_of: Callable[[int], np.ndarray] | None = None,
     ) -> None:
         self.sizes, self.seed, self.accumulate, self.rank, self.world_size = sizes, seed, accumulate, rank, world_size
         self.scenes_per_step = batch_size * accumulate * world_size
+        self.scenes_of = scenes_of or (lambda _: np.arange(len(sizes)))
+        self.scenes_per_epoch = len(self.scenes_of(0))
 
     def steps(self, progress: Progress) -> list[np.ndarray]:
         """Return the scenes of each step that is left in the epoch.
@@ -87,7 +99,7 @@ class Sampler:
         are grouped afresh, and the steps that were taken are struck off.
         """
         seed = [self.seed, progress.epoch]
-        shuffled = np.random.default_rng(seed).permutation(len(self.sizes))
+        shuffled = np.random.default_rng(seed).permutation(self.scenes_of(progress.epoch))
         steps_left, grouped_by = [shuffled], None
         for scenes_per_step, steps_taken in (*progress.batch_size_history, (self.scenes_per_step, 0)):
             if steps_left and scenes_per_step != grouped_by:
@@ -101,7 +113,7 @@ class Sampler:
         """Count the steps of the whole run: those taken, and those left."""
         if progress.epoch >= epochs:
             return progress.step
-        steps_per_epoch = math.ceil(len(self.sizes) / self.scenes_per_step)
+        steps_per_epoch = math.ceil(self.scenes_per_epoch / self.scenes_per_step)
         later_epochs = epochs - progress.epoch - 1
         return progress.step + len(self.steps(progress)) + later_epochs * steps_per_epoch
 
@@ -111,7 +123,7 @@ class Sampler:
             steps = self.steps(progress)
             scenes_left = sum(len(scenes) for scenes in steps)
             for scenes in steps:
-                yield self._rank_batch(scenes, progress.epoch, 1 - scenes_left / len(self.sizes))
+                yield self._rank_batch(scenes, progress.epoch, 1 - scenes_left / self.scenes_per_epoch)
                 scenes_left -= len(scenes)
             progress = progress.next_epoch()
 

@@ -15,10 +15,11 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
-from data.dataset import DatasetSettings, SceneDataset, SceneList
+from data.dataset import WAYS_TO_FIT, DatasetSettings, SceneDataset, SceneList
 from data.shared_keys import SharedKeys
 from data.spec import SPECS, Spec, find_spec
 from data.store import Store
+from data.vocabulary import Horizon
 from evaluation.evaluator import TrajPredictionEvaluator
 from loader.config import SECTIONS, Config, check_config
 from loader.published import config_for, simpl_curve, warn_of_differences
@@ -191,19 +192,41 @@ class Loader:
             train_set = None
         return train_set, self.get_split("val")
 
-    def get_split(self, split: str, training: bool = False, **options: Any) -> Any:
-        """Build one split's data set. It also gets those keys of its config that its constructor names."""
+    def get_split(self, split: str, training: bool = False, may_convert: bool = False, **options: Any) -> Any:
+        """Build one split's data set. It also gets those keys of its config that its constructor names.
+
+        Features that do not fit the config are refused, or with `may_convert` brought to its steps.
+        """
         if not self.args.features_dir:
             raise UserError("name the folder that preprocess.py wrote with --features_dir.")
-        folder = os.path.join(self.args.features_dir, split, "")
-        dataset = self._build_dataset(self.config.named_class("dataset"), folder, split, training, options)
+        folder, build = os.path.join(self.args.features_dir, split, ""), self.config.named_class("dataset")
+        if may_convert and issubclass(build, SceneDataset) and self._misfit(Store(folder)):
+            return self.get_converted(self.args.features_dir, split, self.spec, training, **options)
+        dataset = self._build_dataset(build, folder, split, training, options)
         store = getattr(dataset, "store", None)
         if isinstance(store, Store):
-            self.admit(store.spec.class_names, self.config.folder, store.folder)
-            self._require_fit(store)
-            if self.reads_whole_map:
-                store.read_whole_map()
+            self._open(store)
+            if misfit := self._misfit(store):
+                raise UserError(misfit)
         return dataset
+
+    def get_converted(
+        self, features_dir: str, split: str, model: Spec | None, training: bool = False, **options: Any
+    ) -> SceneDataset:
+        """Build the data set of any features, whose scenes are brought to the steps of `model` as they are read."""
+        folder, build = os.path.join(features_dir, split, ""), self.config.named_class("dataset")
+        if model is None or not issubclass(build, SceneDataset):
+            raise UserError(f"{folder} cannot be mixed in: {build.__name__} does not derive from SceneDataset.")
+        own_steps = Store(folder).spec.horizon._asdict()
+        dataset = self._build_dataset(build, folder, split, training, options | own_steps)
+        self._open(dataset.store)
+        dataset.convert_for(model)
+        return dataset
+
+    def _open(self, store: Store) -> None:
+        self.admit(store.spec.class_names, self.config.folder, store.folder)
+        if self.reads_whole_map:
+            store.read_whole_map()
 
     def get_scenes(self, scenes: SceneList, agents: str) -> SceneDataset:
         """Build the config's data set, which must derive from ours, over scenes in memory."""
@@ -219,6 +242,7 @@ class Loader:
         if split != "test":
             usual["aug"] = training and bool(self.setting("data_aug"))
         given = cfg | (options or {})
+        usual |= {key: value for key, value in (options or {}).items() if key in Horizon._fields}
         extra = {key: given[key] for key in list(inspect.signature(build).parameters)[1:] if key in given}
         dataset = build(place, **extra | usual)
         if not hasattr(dataset, "collate_fn"):
@@ -229,17 +253,17 @@ class Loader:
                     setattr(dataset, key, given[key])
         return dataset
 
-    def _require_fit(self, store: Store) -> None:
-        """Refuse a store whose rate or horizons do not serve the config. A user's config may name no rate."""
+    def _misfit(self, store: Store) -> str:
+        """Say how a store's rate or horizons do not serve the config, or return "". A user's may name no rate."""
         cfg = self.config["dataset"]
         if not issubclass(self.config.named_class("net"), Forecaster):
             cfg.setdefault("g_step_s", store.spec.step_s)
         wanted = SharedKeys.read(cfg).spec(str(self.config["eval"].get("data_ver", store.data_ver)))
-        if not store.spec.serves(wanted):
-            raise UserError(
-                f"{store.folder} holds {store.data_ver} features: {store.spec}. The config is for {wanted}. Use a "
-                f"config for {store.data_ver}, or set eval.data_ver, g_obs_len, g_pred_len and g_step_s to match."
-            )
+        if store.spec.serves(wanted):
+            return ""
+        return (
+            f"{store.folder} holds {store.data_ver} features: {store.spec}. The config is for {wanted}. {WAYS_TO_FIT}"
+        )
 
     def build_network(self, device: torch.device) -> Any:
         """Build the bare network with fresh weights, and check the checkpoint against it."""

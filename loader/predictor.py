@@ -13,6 +13,7 @@ from torch import nn
 
 from data.batch import Batch, blank_future
 from data.collate import batch_of
+from data.convert import convert
 from data.dataset import SceneDataset, SceneList
 from data.past import without_future
 from data.scene import Scene, crop, select_agents
@@ -110,23 +111,25 @@ class Predictor:
 
     @torch.no_grad()
     def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
-        """Forecast scenes in one batch."""
-        if not scenes:
-            return []
-        scenes = [self._fitted(scene) for scene in scenes]
-        forecasts = split_scenes(require_finite(self._pipeline(self._batch(scenes, agents))))
-        return [forecast.offered(_wanted(scene, agents)) for forecast, scene in zip(forecasts, scenes, strict=True)]
+        """Forecast scenes in one batch, or in one for each run of scenes of one data set."""
+        forecasts = []
+        for _, alike in itertools.groupby(map(_require_scene, scenes), lambda scene: scene.spec):
+            cropped, pasts = zip(*map(self._fitted, alike), strict=True)
+            found = split_scenes(require_finite(self._pipeline(self._batch(pasts, agents))))
+            forecasts += [one.offered(_wanted(scene, agents)) for one, scene in zip(found, cropped, strict=True)]
+        return forecasts
 
     @torch.no_grad()
     def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: str = "all") -> np.ndarray:
         """Return each agent's log-likelihood of some paths: [agents, paths, steps, 2] -> [agents, paths].
 
-        `xy` is laid out as in the forecast for the same `agents`. A path may end early, with NaN from there on.
+        `xy` has the agents of the forecast for the same `agents`, and the model's own steps. A path may end early, with
+        NaN from there on.
         """
         if not hasattr(self.net, "log_likelihood"):
             raise UserError(f"{type(self.net).__name__} gives no likelihood of a path. Routecast does.")
-        scene = self._fitted(scene)
-        batch, wanted = self._batch([scene], agents), _wanted(scene, agents)
+        scene, past = self._fitted(_require_scene(scene))
+        batch, wanted = self._batch([past], agents), _wanted(scene, agents)
         expected = (len(wanted), self.horizon.pred_len, 2)
         shape = np.shape(xy)
         if len(shape) != 4 or (shape[0], *shape[2:]) != expected or not shape[1]:
@@ -146,8 +149,8 @@ class Predictor:
         return torch.stack(columns, 1)[rows].double().cpu().numpy()
 
     def _batch(self, scenes: Sequence[Scene], agents: str) -> Batch:
-        """Collate the scenes without their futures, by the config's own data set class if it has one."""
-        pasts = SceneList([without_future(scene) for scene in scenes])
+        """Collate scenes that have no futures, by the config's own data set class if it has one."""
+        pasts = SceneList(scenes)
         if self._whole_map:
             pasts.read_whole_map()
         if self._loader is None:
@@ -165,15 +168,24 @@ class Predictor:
             ) from error
         return blank_future(batch)
 
-    def _fitted(self, scene: Scene) -> Scene:
-        if not isinstance(scene, Scene):
-            raise UserError(f"a Predictor takes scenes, not a {type(scene).__name__}. Scene.from_path reads a file.")
-        if not (scene.spec.serves(self.spec) if self.spec else scene.spec.horizon == self.horizon):
-            model = self.spec or f"{self.horizon.obs_len} steps observed and {self.horizon.pred_len} predicted"
+    def _fitted(self, scene: Scene) -> tuple[Scene, Scene]:
+        """Return the scene as far as the model reaches, and its past at the model's steps."""
+        if self.spec and not scene.spec.serves(self.spec):
+            spec = scene.spec.converted_for(self.spec)
+            return crop(scene, *spec.source.horizon), convert(without_future(scene), spec)
+        if not self.spec and scene.spec.horizon != self.horizon:
             raise UserError(
-                f"scene {scene.id} is of {scene.spec}, but the model is for {model}. Use a checkpoint of that data set."
+                f"scene {scene.id} is of {scene.spec}, but the model is for {self.horizon.obs_len} steps observed and "
+                f"{self.horizon.pred_len} predicted, at a rate that it does not know. Use Predictor.from_checkpoint."
             )
-        return crop(scene, *self.horizon)
+        scene = crop(scene, *self.horizon)
+        return scene, without_future(scene)
+
+
+def _require_scene(scene: Scene) -> Scene:
+    if not isinstance(scene, Scene):
+        raise UserError(f"a Predictor takes scenes, not a {type(scene).__name__}. Scene.from_path reads a file.")
+    return scene
 
 
 def _wanted(scene: Scene, agents: str) -> list[str]:

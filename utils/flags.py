@@ -68,10 +68,22 @@ def new_parser(description: str, *examples: str) -> argparse.ArgumentParser:
     )
 
 
+class FirstAndMixed(argparse.Action):
+    """Keeps the first folder of --features_dir under that name, and the others as `mixed_dirs`."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        namespace.features_dir, *namespace.mixed_dirs = values
+
+
 def add_experiment_flags(parser: argparse.ArgumentParser, modes: tuple[str, ...]) -> None:
     add = parser.add_argument_group("experiment").add_argument
     add("--adv_cfg_path", metavar="CFG", help="a config module, or a .py file; most checkpoints need none")
-    add("--features_dir", metavar="DIR", help="what preprocess.py wrote")
+    if modes[0] == "train":
+        add("--features_dir", nargs="+", action=FirstAndMixed, metavar="DIR", help="what preprocess.py wrote")
+        add("--mix_weights", nargs="+", type=positive, metavar="W", help="each one's share; default: by their sizes")
+        parser.set_defaults(mixed_dirs=[])
+    else:
+        add("--features_dir", metavar="DIR", help="what preprocess.py wrote")
     add("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="as in net.d_embed=64")
     add("--mode", choices=modes, default=modes[0], help="default: %(default)s")
     add("--seed", type=at_least(0), default=42, help="default: %(default)s")
