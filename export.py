@@ -126,6 +126,8 @@ def main(argv: list[str] | None = None) -> None:
     if not isinstance(predictor.net, Lanecast | Routecast):
         name = type(predictor.net).__name__
         raise UserError(f"{args.model_path} holds a {name}; only Lanecast and Routecast can be exported.")
+    if isinstance(predictor.net, Routecast) and type(predictor.net).extra_features is not Routecast.extra_features:
+        raise UserError(f"the network of {args.model_path} has extra_features, which an export has no inputs for.")
     uses_heading = predictor.net.settings.use_heading
     assert predictor.spec is not None
     scenes = Synthetic(2, data_ver=replace(predictor.spec, has_motion=predictor.spec.has_motion or uses_heading))

@@ -32,6 +32,8 @@ def build_parser() -> ArgumentParser:
     add("--zoom", type=positive, default=1, metavar="TIMES", help="2 is closer and 0.5 wider; default: %(default)s")
     add("--heading_up", action="store_true", help="turn the scene so that the focal agent heads up")
     add("--other_modes", type=at_least(0), default=3, metavar="N", help="of each other agent; default: %(default)s")
+    about_routes = "with a Routecast's --model_path, also draw an agent's routes and mixture; default: the focal one"
+    add("--routes", nargs="?", const="", metavar="TRACK", help=about_routes)
     add("--world_panels", type=at_least(1), default=0, metavar="N", help="a panel each for a joint file's N worlds")
     return parser
 
@@ -183,11 +185,16 @@ def draw_scenes(args: Namespace, forecasts: TitledForecasts, options: dict[str, 
     store = Store(args.features_dir / args.mode)
     worst = worst_scenes(store, forecasts.files, args.worst) if args.worst else {}
     for rank, scene_id in enumerate(worst if args.worst else [args.scene], 1):
-        path, (scene, panels) = args.output, forecasts.with_panels(with_its_map(store, scene_id))
+        path, whole = args.output, with_its_map(store, scene_id)
+        scene, panels = forecasts.with_panels(whole)
         if args.worst:
             short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
             path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
             scene = with_focal(scene, worst[scene_id])
+        if args.routes is not None and forecasts.predictor:
+            track_id = args.routes or scene.tracks.ids[scene.tracks.role.argmin()]
+            options = options | {"sketch": forecasts.predictor.sketch(whole, track_id)}
+            scene = with_focal(scene, track_id)
         save(scene, panels, path, **options)
         print(path)
 
@@ -198,6 +205,8 @@ def check_flags(args: Namespace) -> None:
         raise UserError(f"--output {args.output} must end in one of {', '.join(suffixes)}.")
     if not (args.features_dir or args.recording):
         raise UserError("name the folder that preprocess.py wrote with --features_dir.")
+    if args.routes is not None and not (args.scene and args.model_path):
+        raise UserError("--routes needs --scene and --model_path.")
     if args.stride and not args.recording:
         raise UserError("--stride is for --recording.")
     if (args.lanes or args.clock_hz) and args.features_dir:

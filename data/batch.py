@@ -18,7 +18,7 @@ from data.scene import Scene
 from data.spec import Spec
 from data.vocabulary import Role
 from utils.arrays import by_shapes, described, shapes
-from utils.errors import some
+from utils.errors import UserError, some
 from utils.geometry import length, points_along
 from utils.tensors import map_leaves, numbered, pad
 
@@ -71,6 +71,7 @@ class Batch:
     map: MapBatch | None = field(default=None, kw_only=True)  # for a model that asks for the whole map
     source_type: Tensor | None = field(default=None, kw_only=True)  # [scenes, agents]: a place in `spec.agent_types`
     lane_signal: Tensor | None = field(default=None, kw_only=True)  # [scenes, pieces]: the last `Signal` seen
+    lane_element: Tensor | None = field(default=None, kw_only=True)  # [scenes, pieces]: a row of `map`'s elements
     extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -97,6 +98,15 @@ class Batch:
         batch = copy.copy(self)
         vars(batch).update(values)
         return batch
+
+    def by_piece(self, values: Tensor) -> Tensor:
+        """Give each lane piece its map element's values: [scenes, elements, ...] -> [scenes, pieces, ...]."""
+        if self.lane_element is None:
+            raise UserError(
+                f"scene {self.ids[0]} does not say which map element each lane piece belongs to. Give the network "
+                "`whole_map = True`. If it has that, the features are older: preprocess them into a new folder."
+            )
+        return values[torch.arange(len(self), device=values.device)[:, None], self.lane_element]
 
     def split(self, parts: int) -> list[Batch]:
         """Split into at most `parts` batches of consecutive scenes."""
@@ -250,7 +260,7 @@ def collate_maps(scenes: Sequence[Scene], maps: Sequence[RoadMap]) -> MapBatch:
 
 
 _BY_AGENT = {"kind": 0, "role": Role.FRAGMENT.value, "ego": 0}  # each field, and what pads it
-_BY_PIECE = ("lane_xy", "lane_flags", "lane_valid", "lane_signal")
+_BY_PIECE = ("lane_xy", "lane_flags", "lane_valid", "lane_signal", "lane_element")
 _NO_LINK = -1
 _LINKS_A_PIECE = 2  # more than real maps have, so the room for links seldom changes by itself
 _TARGET_SIZES_A_DOUBLING = 4  # a padded target costs as much as a real one, so these sizes lie closer together

@@ -63,12 +63,14 @@ def collate(samples: Sequence[Sample]) -> Batch:
     if len(maps) < len(scenes):
         return batch
     types = [np.full(len(one.ids), "") if one.source_type is None else one.source_type for one in tracks]
+    elements = [one.element for one in lanes if one.element is not None]
     return replace(
         batch,
         observed=_with_details(batch.observed, scenes, past),
         future=_with_details(batch.future, scenes, future),
         source_type=pad([numbered(names, scenes[0].spec.agent_types) for names in types]),
         map=collate_maps(scenes, maps),
+        lane_element=pad(elements).long() if len(elements) == len(scenes) else None,
     )
 
 

@@ -180,7 +180,10 @@ class Polylines:
 def cut_lanes(
     lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: DataSet
 ) -> tuple[Lanes, np.ndarray]:
-    """Cut each centreline into equal pieces. Returns them, in float64, and the lane of each."""
+    """Cut each centreline into equal pieces. Returns them, in float64, and the lane of each.
+
+    The lanes are taken to be the map's first elements, in order. If they are not, replace the pieces' `element`.
+    """
     counts = np.maximum(1, (lines.length / find_spec(data_ver).piece_length_m + 1e-7).astype(np.int64))
     limits.at_most(limits.CITY_LANES, counts.sum(), "lane pieces")
     lane = np.repeat(np.arange(len(counts)), counts)
@@ -190,7 +193,7 @@ def cut_lanes(
     inner = np.flatnonzero(within)
     before, after = np.array(sorted(set(links)), np.int64).reshape(-1, 2).T
     pairs = [np.stack([inner - 1, inner], 1), np.stack([(first + counts - 1)[before], first[after]], 1)]
-    return Lanes(xy, flags[lane], np.concatenate(pairs).astype(np.int32), len(xy)), lane
+    return Lanes(xy, flags[lane], np.concatenate(pairs).astype(np.int32), len(xy), element=lane), lane
 
 
 def scene_lanes(
@@ -216,7 +219,7 @@ def scene_lanes(
 
 def no_lanes() -> Lanes:
     xy = np.zeros((0, PIECE_POINTS, 2), np.float32)
-    return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0)
+    return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0, element=np.zeros(0, int))
 
 
 def linked_by_position(pieces: Lanes, lane: np.ndarray) -> Lanes:

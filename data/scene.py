@@ -79,6 +79,7 @@ class Lanes:
     links: np.ndarray  # [links, 2]: a piece, and one that follows it
     core: int  # how many pieces a model that pays for every token should keep
     signal: np.ndarray | None = None  # [pieces, steps] of Signal: that of the stop line where a piece begins
+    element: np.ndarray | None = None  # [pieces]: each one's row in the whole map's elements, with which it comes
 
     def __post_init__(self) -> None:
         if self.xy.shape[1:] != (PIECE_POINTS, 2) or self.flags.shape != (len(self.xy), len(Flag)):
@@ -88,13 +89,17 @@ class Lanes:
 
     __repr__ = by_shapes
 
-    def around(self, origin: np.ndarray, pieces: np.ndarray, core: int) -> Lanes:
-        """Take some pieces of a city's lanes, measured from a scene's origin."""
+    def around(self, origin: np.ndarray, pieces: np.ndarray, core: int, road_map: RoadMap | None = None) -> Lanes:
+        """Take some pieces of a city's lanes, measured from a scene's origin. `road_map` is that scene's part."""
         place = np.full(len(self.xy), -1, np.int32)
         place[pieces] = np.arange(len(pieces))
         links = place.take(self.links.take(np.flatnonzero(place.take(self.links[:, 0]) >= 0), 0))
         xy = self.xy.take(pieces, 0).view(np.complex128) - complex(*origin)  # one long loop, not many of length 2
-        return Lanes(xy.view(np.float64).astype(np.float32), self.flags.take(pieces, 0), links[links[:, 1] >= 0], core)
+        xy, links = xy.view(np.float64).astype(np.float32), links[links[:, 1] >= 0]
+        element = None
+        if self.element is not None and road_map is not None and road_map.city_elements is not None:
+            element = road_map.city_elements.searchsorted(self.element[pieces])
+        return Lanes(xy, self.flags.take(pieces, 0), links, core, element=element)
 
 
 @dataclass(frozen=True)
@@ -173,7 +178,8 @@ class Scene:
         if self.map is None:
             return self
         no_details: dict[str, Any] = dict.fromkeys(DETAILS)
-        return replace(self, tracks=replace(self.tracks, **no_details), map=None, timestamps_s=None)
+        tracks, lanes = replace(self.tracks, **no_details), replace(self.lanes, element=None)
+        return replace(self, tracks=tracks, lanes=lanes, map=None, timestamps_s=None)
 
     @staticmethod
     def from_path(path: str | Path, map_dir: str | Path | None = None) -> Scene:

@@ -25,7 +25,7 @@ from data.road_map import Element, Part, Signal
 from data.scene import Scene, select_agents
 from data.spec import steps_in
 from data.vocabulary import PIECE_POINTS, Flag, Kind, Role
-from evaluation.forecast import Forecast
+from evaluation.forecast import Forecast, Sketch
 from evaluation.metrics.displacement import errors_m
 from utils.arrays import last_seen
 
@@ -450,6 +450,23 @@ def draw_modes(canvas: Canvas, scene: Scene, forecast: Forecast, other_modes: in
         legend["others' likeliest mode"] = Line2D([], [], **best_style)
     if shows_rest:
         legend[rest_label] = Line2D([], [], **rest_style)
+    return legend
+
+
+def draw_sketch(canvas: Canvas, scene: Scene, sketch: Sketch) -> Legend:
+    """Draw routes as dashed lines, and in their colours each component's path and end, the darker the heavier."""
+    legend: Legend = {}
+    for number, weights in enumerate(sketch.weight):
+        colour = _WORLD_COLOURS[number % MOST_WORLDS]
+        look: dict[str, Any] = {"color": colour, "linewidth": 0.9, "linestyle": "--"}
+        canvas.lines([sketch.routes[number] - scene.origin], ZOrder.OTHERS_PATH, **look)
+        marker: dict[str, Any] = {"marker": _WORLD_MARKERS[number % MOST_WORLDS], "markersize": 4}
+        for path, end, weight in zip(sketch.paths[number], sketch.ends[number], weights, strict=True):
+            style: dict[str, Any] = {"color": colour, "alpha": float(weight / sketch.weight.max()) ** 0.5}
+            canvas.lines([path - scene.origin, end - scene.origin], ZOrder.FOCAL_PATH, linewidth=1.2, **style)
+            canvas.points(path[-1:] - scene.origin, ZOrder.END_POINT, **style | marker)
+        name = f"route {number}" if number else "free route"
+        legend[f"{name}: {weights.sum():.0%}"] = Line2D([], [], **look | marker)
     return legend
 
 

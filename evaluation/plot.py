@@ -31,6 +31,7 @@ from evaluation.draw import (
     draw_modes,
     draw_road,
     draw_signs,
+    draw_sketch,
     draw_worlds,
     final_errors_m,
     frame,
@@ -38,7 +39,7 @@ from evaluation.draw import (
     heading,
     world_label,
 )
-from evaluation.forecast import Forecast
+from evaluation.forecast import Forecast, Sketch
 from utils.errors import UserError
 
 Panel = tuple[str, Forecast | None]  # a title, and what to draw under it
@@ -58,6 +59,7 @@ class _Drawing:
     title: str
     forecast: Forecast | None  # the focal agent first, and the modes in order of probability
     world: int | None = None  # the only world that is shown
+    sketch: Sketch | None = None
 
 
 def draw(
@@ -73,6 +75,7 @@ def draw(
     world_panels: int = 0,
     errors: bool = True,
     view: Viewport | None = None,
+    sketch: Sketch | None = None,
 ) -> Figure:
     """Draw a scene with one panel a forecast, each `inches` wide, all on the same view.
 
@@ -84,11 +87,14 @@ def draw(
     world_panels: how many of a joint forecast's most probable worlds get a panel each.
     errors: say under each panel's title how far off its forecast is.
     view: what to show, in place of the view that suits this scene.
+    sketch: the focal agent's routes and mixture, from `Predictor.sketch`, for one more panel.
     """
     if not (0 < zoom < math.inf and 0 < inches < math.inf and other_modes >= 0 and world_panels >= 0):
         raise UserError("zoom and inches must be above 0, and other_modes and world_panels at least 0.")
     scene = _with_focal_first(scene, panels)
     drawings = _drawings(scene, panels or [("", None)], world_panels)
+    if sketch:
+        drawings.append(_Drawing("routes and mixture", None, sketch=sketch))
     forecasts = [drawing.forecast for drawing in drawings if drawing.forecast]
     view = view or choose_view(scene, forecasts, zoom, heading_up)
 
@@ -159,6 +165,8 @@ def _draw_panel(canvas: Canvas, scene: Scene, drawing: _Drawing, step: int | Non
             draw_worlds(canvas, scene, forecast, [drawing.world])
         else:
             _draw_likeliest_worlds(canvas, scene, forecast)
+    if drawing.sketch:
+        legend |= draw_sketch(canvas, scene, drawing.sketch)
     return legend | draw_road(canvas, scene) | draw_signs(canvas, scene, step)
 
 

@@ -19,10 +19,10 @@ from data.past import without_future
 from data.scene import Scene, crop, select_agents
 from data.spec import Spec
 from data.vocabulary import Horizon
-from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
+from evaluation.forecast import Forecast, Rows, Sketch, split_scenes, target_rows
 from loader.loader import Loader
 from utils.devices import choose_device, without_tf32
-from utils.errors import UserError
+from utils.errors import UserError, nearest
 from utils.tensors import to_device
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class Predictor:
                 f"the paths for scene {scene.id} have the shape {list(shape)}. With agents={agents!r} it must be "
                 f"[{expected[0]}, paths, {expected[1]}, 2]."
             )
-        device, asked = self.net.device, [batch.track_ids[0][agent] for agent in batch.targets[:, 1].tolist()]
+        device, asked = self.net.device, _asked(batch)
         rows = [asked.index(track) for track in wanted]
         paths = torch.full((len(asked), *shape[1:]), torch.nan, device=device)
         paths[rows] = torch.tensor(xy - batch.origin[0].numpy(), dtype=torch.float32, device=device)
@@ -147,6 +147,18 @@ class Predictor:
             out = run_network(self.net, batch, device, "fp32")
             columns = [self.net.log_likelihood(out, paths[:, path], valid[:, path]) for path in range(shape[1])]
         return torch.stack(columns, 1)[rows].double().cpu().numpy()
+
+    @torch.no_grad()
+    def sketch(self, scene: Scene, track_id: str) -> Sketch:
+        """Return the routes and the mixture from which Routecast chooses an agent's modes."""
+        if not hasattr(self.net, "sketch"):
+            raise UserError(f"{type(self.net).__name__} has no routes and no mixture to draw. Routecast does.")
+        batch = self._batch([self._fitted(_require_scene(scene))[1]], "all")
+        asked = _asked(batch)
+        if track_id not in asked:
+            raise UserError(f"scene {scene.id} has no track {track_id} that is seen now. {nearest(track_id, asked)}")
+        with without_tf32():
+            return self.net.sketch(batch, asked.index(track_id))
 
     def _batch(self, scenes: Sequence[Scene], agents: str) -> Batch:
         """Collate scenes that have no futures, by the config's own data set class if it has one."""
@@ -186,6 +198,11 @@ def _require_scene(scene: Scene) -> Scene:
     if not isinstance(scene, Scene):
         raise UserError(f"a Predictor takes scenes, not a {type(scene).__name__}. Scene.from_path reads a file.")
     return scene
+
+
+def _asked(batch: Batch) -> list[str]:
+    """Return the ids of the targets in a batch of one scene."""
+    return [batch.track_ids[0][agent] for agent in batch.targets[:, 1].tolist()]
 
 
 def _wanted(scene: Scene, agents: str) -> list[str]:

@@ -48,15 +48,16 @@ def scene_of(table: pa.Table, scene_id: str, city_map: Callable[[str], CityMap])
     tracks = with_core(tracks, np.hypot(*now.T) <= CORE_RANGE_M, HORIZON.obs_len)
     timestamps_s = np.full(AV1.steps, np.nan)  # a sequence without labels ends at the present
     timestamps_s[rows.step] = numbers(table, "TIMESTAMP")
+    road_map = city.whole_lanes(pieces)
     return Scene(
         id=scene_id,
         data_ver=AV1.name,
         city=cities[0],
         origin=origin,
         tracks=tracks,
-        lanes=city.lanes.around(origin, pieces, core),
+        lanes=city.lanes.around(origin, pieces, core, road_map),
         city_pieces=pieces,
-        map=city.whole_lanes(pieces),
+        map=road_map,
         timestamps_s=timestamps_s,
     )
 
@@ -152,20 +153,17 @@ _PAIRS_AT_ONCE = 2**21  # of an agent and a piece, which bounds the memory
 class CityMap:
     """A city's lane pieces, and the search for those that a scene needs."""
 
-    def __init__(
-        self, lanes: Lanes, boxes: np.ndarray, road_map: RoadMap | None = None, piece_lane: np.ndarray | None = None
-    ) -> None:
-        """`boxes`, [pieces, 4], bound each piece's lane, and `piece_lane` is that lane's row in `road_map`."""
+    def __init__(self, lanes: Lanes, boxes: np.ndarray, road_map: RoadMap | None = None) -> None:
+        """`boxes`, [pieces, 4], bound each piece's lane."""
         self.lanes, self.road_map = lanes, road_map
         self._boxes = np.ascontiguousarray(boxes.T)
-        self._piece_lane = piece_lane
 
     def whole_lanes(self, pieces: np.ndarray) -> RoadMap | None:
         """Return the uncut lanes that these pieces come from."""
-        if self.road_map is None or self._piece_lane is None:
+        if self.road_map is None or self.lanes.element is None:
             return None
         is_used = np.zeros(len(self.road_map.elements.ids), bool)
-        is_used[self._piece_lane[pieces]] = True
+        is_used[self.lanes.element[pieces]] = True
         return self.road_map.part_of_city(is_used.nonzero()[0].astype(np.int32))
 
     def select(self, agents_xy: np.ndarray) -> tuple[np.ndarray, int]:
@@ -234,7 +232,7 @@ def build_city(ways: list[Way], centrelines: list[np.ndarray], official_boxes: d
     low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
     widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
     boxes = np.array([official_boxes.get(name, box) for name, box in zip(ids, widened, strict=True)])
-    return CityMap(lanes, boxes[lane], _road_map(ways, centrelines, flags), lane)
+    return CityMap(lanes, boxes[lane], _road_map(ways, centrelines, flags))
 
 
 def _road_map(ways: list[Way], centrelines: list[np.ndarray], flags: np.ndarray) -> RoadMap:

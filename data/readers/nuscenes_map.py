@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,8 @@ class CityMap:
         if len(elements := lines.element[is_centre]):
             centres = Polylines(lines.xyz[is_centre.repeat(counts), :2], counts[is_centre])
             flags, links = road_map.elements.flags[elements], lane_links(road_map, elements)
-            self.lanes, _ = cut_lanes(centres, flags, links, spec)
+            pieces, lane = cut_lanes(centres, flags, links, spec)
+            self.lanes = replace(pieces, element=elements[lane])
         self._middles = self.lanes.xy[:, PIECE_POINTS // 2]
         self._line_boxes = lines.boxes()
 
@@ -52,11 +54,12 @@ class CityMap:
         lines, (line_low, line_high) = self.road_map.lines, self._line_boxes
         near = np.flatnonzero(((line_high > low) & (line_low < high)).all(1))
         of_crossings = near[self.road_map.elements.kind[lines.element[near]] == Element.CROSSING]
+        road_map = self.road_map.part_of_city(np.unique(lines.element[near]))
         return {
-            "lanes": self.lanes.around(origin, pieces, core),
+            "lanes": self.lanes.around(origin, pieces, core, road_map),
             "city_pieces": pieces,
             "crossings": [(lines.points(line)[:, :2] - origin).astype(np.float32) for line in of_crossings],
-            "map": self.road_map.part_of_city(np.unique(lines.element[near])),
+            "map": road_map,
         }
 
 

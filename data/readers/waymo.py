@@ -410,7 +410,7 @@ def lane_pieces(road_map: RoadMap, origin: np.ndarray, spec: Spec) -> Lanes:
     elements = lines.element[is_centre]  # [lanes]: those that have points
     pieces, lane = cut_lanes(centres, road_map.elements.flags[elements], lane_links(road_map, elements), spec)
     signal = _piece_signals(road_map.signals, elements[lane], pieces.xy[:, 0] + origin)
-    return replace(pieces, xy=pieces.xy.astype(np.float32), signal=signal)
+    return replace(pieces, xy=pieces.xy.astype(np.float32), signal=signal, element=elements[lane])
 
 
 def _piece_signals(signals: Signals, element: np.ndarray, start_xy: np.ndarray) -> np.ndarray:

@@ -70,11 +70,9 @@ class PreparedMap:
         pieces, core = pieces_near(self._middles - origin, agents_xy, self._range_m)
         is_kept = self.road_map.elements.kind != Element.LANE
         is_kept[self._lane_of_piece[pieces]] = True
-        return fields | {
-            "lanes": self.lanes.around(origin, pieces, core),
-            "city_pieces": pieces,
-            "map": self.road_map.part_of_city(np.flatnonzero(is_kept)),
-        }
+        road_map = self.road_map.part_of_city(np.flatnonzero(is_kept))
+        lanes = self.lanes.around(origin, pieces, core, road_map)
+        return fields | {"lanes": lanes, "city_pieces": pieces, "map": road_map}
 
 
 def _flags_for(flags: np.ndarray, spec: Spec) -> np.ndarray:

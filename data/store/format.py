@@ -162,6 +162,7 @@ class Details:
     timestamps_s: np.ndarray | None
     map: RoadMap | None  # None if it is a part of its city's, or if the reader gave none
     city_elements: np.ndarray | None
+    piece_elements: np.ndarray | None = None  # `Lanes.element`
 
 
 def details_of(scene: Scene) -> Details:
@@ -173,6 +174,7 @@ def details_of(scene: Scene) -> Details:
         timestamps_s=scene.timestamps_s,
         map=scene.map if city_elements is None else None,
         city_elements=city_elements,
+        piece_elements=None if scene.lanes.element is None else scene.lanes.element.astype(np.int32),
     )
 
 
@@ -182,7 +184,8 @@ def with_details(scene: Scene, details: Details, city_map: Callable[[str], RoadM
         road_map = city_map(scene.city).part_of_city(details.city_elements)
     track_details: dict[str, Any] = details.tracks
     tracks = replace(scene.tracks, **track_details)
-    return replace(scene, tracks=tracks, map=road_map, timestamps_s=details.timestamps_s)
+    lanes = replace(scene.lanes, element=details.piece_elements)
+    return replace(scene, tracks=tracks, lanes=lanes, map=road_map, timestamps_s=details.timestamps_s)
 
 
 def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:

@@ -1,4 +1,7 @@
-"""A target's view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range."""
+"""A target's view as the numbers that the network reads. `asinh` keeps small values exact and large ones in range.
+
+A new feature is one more entry in a list of `parts`. The layers take their widths from an example.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,14 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data.spec import steps_in
-from data.vocabulary import Flag
-from models.inputs import IDENTITY_CHANNELS
 from models.layers import asinh
 from models.routecast.routes import (
+    NO_PIECE,
     POINTS_AHEAD,
     POINTS_BEHIND,
-    ROAD_FLAGS,
-    SIGNAL_CHANNELS,
     Routes,
     project,
     signal_features,
@@ -28,7 +28,6 @@ _RECENT_S = 2.0  # of the past is also given in each route's coordinates,
 _RECENT_POINTS = 7  # at no more steps than this
 _STATION_STRIDE = 3  # a route's turn and flags are read at every third point,
 _STATIONS = slice(POINTS_BEHIND % _STATION_STRIDE + _STATION_STRIDE, None, _STATION_STRIDE)  # the target's among them
-_STATION_COUNT = 12
 
 # Typical sizes, in the model's unit, which bring each feature near 1.
 _SPEED = 4.0
@@ -40,32 +39,18 @@ _FINE_SPEED = 2.0
 _FINE_STEP = 0.2
 _LEAST_ROUGHNESS = 0.03
 
-NEIGHBOUR_CHANNELS = 18 + IDENTITY_CHANNELS + 1
-
 
 class Features(NamedTuple):
     own: Tensor  # [targets, channels]
     route: Tensor  # [targets, routes, channels]
-    neighbour: Tensor  # [targets, routes, neighbours, NEIGHBOUR_CHANNELS]
+    neighbour: Tensor  # [targets, routes, neighbours, channels]
     is_neighbour: Tensor  # [targets, neighbours]
     start: Tensor  # [targets, routes, 2]: where the target is, in each route's coordinates
     speed: Tensor  # [targets, routes]: its speed along each
 
-
-def own_channels(settings: RoutecastSettings) -> int:
-    return 5 * settings.g_obs_len + 4 + IDENTITY_CHANNELS
-
-
-def route_channels(settings: RoutecastSettings) -> int:
-    pose, stations, landmarks = 6, _STATION_COUNT * (3 + ROAD_FLAGS), 2 * ROAD_FLAGS
-    return (
-        2 * len(_recent_steps(settings))
-        + pose
-        + stations
-        + landmarks
-        + len(Flag)
-        + settings.reads_signals * SIGNAL_CHANNELS
-    )
+    def joined(self, extra: dict[str, Tensor]) -> "Features":
+        """Append channels to some of the first three fields, by their names."""
+        return self._replace(**{name: torch.cat([getattr(self, name), more], -1) for name, more in extra.items()})
 
 
 def on_routes(view: View, settings: RoutecastSettings) -> tuple[Tensor, Tensor]:
@@ -168,7 +153,7 @@ def _road(routes: Routes, speed: Tensor) -> Tensor:
     parts = [
         1.5 * sin,
         1.5 * (1 - cos),
-        0.5 * routes.on_lane[:, :, _STATIONS],
+        0.5 * (routes.pieces[:, :, _STATIONS] != NO_PIECE),
         0.5 * flags[..., _STATIONS].mT.flatten(2),
         is_ahead * _nearness(distance),
         is_ahead * _braking(distance, speed[..., None]),
@@ -190,7 +175,7 @@ def _braking(distance: Tensor, speed: Tensor) -> Tensor:
 
 
 def _neighbour_features(view: View, offset: Tensor, direction: Tensor, speed: Tensor, horizon_s: float) -> Tensor:
-    """Describe each neighbour from each route: [targets, routes, neighbours, NEIGHBOUR_CHANNELS].
+    """Describe each neighbour from each route: [targets, routes, neighbours, channels].
 
     `offset` is in the route's coordinates, and `direction` is the route's there: both [targets, routes, neighbours, 2].
     """

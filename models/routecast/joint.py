@@ -16,8 +16,9 @@ from data.batch import Batch
 from models.base import Forecaster, Tensors, Terms
 from models.inputs import cheapest
 from models.layers import mlp, rows_of
+from models.routecast.encoder import RoutecastInputs
 from models.routecast.mixture import ABSENT_LOGIT, Mixture
-from models.routecast.network import Outputs, Routecast, RoutecastInputs, RoutecastLoss, path_errors_m, true_waypoints
+from models.routecast.network import Outputs, Routecast, RoutecastLoss, path_errors_m, true_waypoints
 from models.routecast.settings import JointLossSettings, JointSettings
 from utils.geometry import bernstein, length, sunflower
 

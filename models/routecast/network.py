@@ -1,63 +1,40 @@
-"""The Routecast network and its loss: find each target's routes, predict a mixture along them, and choose its modes."""
+"""The Routecast network and its loss: on the encoder's routes it predicts a mixture, and chooses its modes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from data.batch import Batch, Paths, mark_varying_sizes
-from models.base import Forecaster, MeanLoss, Tensors, Terms, local_truth
-from models.layers import mlp, rows_of
-from models.routecast.features import (
-    NEIGHBOUR_CHANNELS,
-    Features,
-    build_features,
-    on_routes,
-    own_channels,
-    route_channels,
-)
+from data.batch import Batch, mark_varying_sizes
+from evaluation.forecast import Sketch
+from models.base import MeanLoss, Tensors, Terms, local_truth
+from models.routecast.encoder import RoutecastEncoder, RoutecastInputs, RouteMasks, packing_of
+from models.routecast.features import Features
 from models.routecast.jit import can_loop
-from models.routecast.mixture import ABSENT_LOGIT, PATH, Mixture, counted_waypoints
+from models.routecast.mixture import PATH, Mixture, counted_waypoints, radius_leaving
 from models.routecast.modes import Modes, choose_modes, components_as_modes
 from models.routecast.modes_cpu import choose_modes_in_loops
 from models.routecast.ranked import choose_ranked_modes
-from models.routecast.routes import LaneBatch, Routes, lay_on
+from models.routecast.routes import POINTS_BEHIND, Routes, lay_on
 from models.routecast.settings import RoutecastLossSettings, RoutecastSettings
 from models.routecast.view import (
-    Frames,
-    View,
-    build_view,
     mirrored_back,
     pooled,
-    randomly_mirrored,
-    with_flipped,
-    with_mirror_image,
 )
 from utils.arrays import last_seen
-from utils.devices import prefers_few_calls, tuned_for
-from utils.geometry import bernstein, length, spline_weights, sunflower
+from utils.devices import tuned_for
+from utils.geometry import bernstein, direction_of, frame_of, length, spline_weights, sunflower
 
 Outputs = dict[str, Any]
 
 
-class RoutecastInputs(NamedTuple):
-    view: View  # with `mirror_view`, outside training, this and the features have a second row for each target
-    features: Features
-    frames: Frames
-    targets: Tensor  # [targets, 2]: the scene and the agent of each
-    focal: Tensor  # [scenes]: the row of each scene's focal agent
-    rows: Tensor  # [scenes, agents]: the row of each target that is focal or is seen now; else -1
-    packing: Packing | None
-
-
-class Routecast(Forecaster):
+class Routecast(RoutecastEncoder):
     """The Routecast network. `forward` gives a `Mixture`, which training needs, and `post_process` its modes."""
 
-    settings_type = RoutecastSettings
     uses_every_parameter = True
     compiles_whole = True
     allows_inference_mode = True
@@ -66,9 +43,7 @@ class Routecast(Forecaster):
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
-        self.settings = settings = self.settings_type.read(cfg)
-        self.embedding = RouteEmbedding(settings)
-        self.layers = nn.ModuleList(RouteLayer(settings) for _ in range(settings.n_layer))
+        settings, self.mirrors = self.settings, self.settings.mirror_view
         self.head = MixtureHead(settings)
         self.register_buffer("waypoint_steps", torch.tensor(settings.waypoint_steps), persistent=False)
         self.register_buffer("spline", spline_weights(settings.waypoint_steps), persistent=False)
@@ -82,48 +57,16 @@ class Routecast(Forecaster):
         self.post_process = torch.compile(self.post_process, *args, **kwargs)  # type: ignore[method-assign]
         super().compile(*args, **kwargs)
 
-    def build_inputs(self, data: Batch) -> RoutecastInputs:
-        lanes = LaneBatch(data.lane_xy, data.lane_flags, data.lane_valid, data.lane_links, data.lane_signal)
-        scenes = torch.arange(data.kind.shape[0], device=data.kind.device)
-        focal = torch.searchsorted(data.targets[:, 0].contiguous(), scenes)
-        return self.inputs_from(data.observed, data.kind, data.ego, lanes, data.targets, focal)
-
-    def inputs_from(
-        self, observed: Paths, kind: Tensor, ego: Tensor, lanes: LaneBatch, targets: Tensor, focal: Tensor
-    ) -> RoutecastInputs:
-        """Build the inputs from plain tensors, which are named as in a `Batch`."""
-        if self.settings.reads_signals and lanes.signal is None:
-            lanes = lanes._replace(signal=torch.zeros_like(lanes.valid, dtype=torch.int64))  # none is known
-        view, frames = build_view(observed, kind, ego, lanes, targets, self.settings)
-        projected = []
-        if self.settings.mirror_view and self.training:
-            view = randomly_mirrored(view)
-        elif self.settings.mirror_view:
-            projected = [with_flipped(points) for points in on_routes(view, self.settings)]  # half the work
-            view = with_mirror_image(view)
-        features = build_features(view, self.settings, projected)
-        return RoutecastInputs(
-            view, features, frames, targets, focal, _rows_of(targets, observed), packing_of(view.routes.is_real)
-        )
-
     def forward(self, inputs: RoutecastInputs) -> Outputs:
-        routes = inputs.view.routes
-        masks = masks_of(routes.is_real, inputs.packing)
-
-        # One token for each route of each target, which then learns how it compares with the target's other routes.
-        tokens = self.embedding(inputs.features, masks)  # [targets, routes, width]
-        for layer in self.layers:
-            tokens = layer(tokens, masks)
+        tokens, masks = self.encode(inputs)
 
         # Each token gives a few components of the target's mixture. Half precision cannot hold a position.
         with torch.autocast(tokens.device.type, enabled=False):
-            mixture = self.head(tokens, inputs.features, routes, masks, inputs.view.lost_s)
-        if self.settings.mirror_view:
+            mixture = self.head(tokens, inputs.features, inputs.view.routes, masks, inputs.view.lost_s)
+        if self.mirrors:
             mixture = mirrored_back(mixture, inputs.view.is_mirrored)
             mixture = mixture if self.training else pooled(mixture)
-
-        placing = {"index": inputs.targets, "focal": inputs.focal, **inputs.frames._asdict()}
-        return {"mixture": mixture, "tokens": tokens, "waypoint_steps": self.waypoint_steps, **placing}
+        return {"mixture": mixture, "tokens": tokens, "waypoint_steps": self.waypoint_steps, **inputs.placing()}
 
     def post_process(self, out: Outputs) -> Tensors:
         with torch.autocast(self.device.type, enabled=False):
@@ -156,6 +99,29 @@ class Routecast(Forecaster):
         local = (xy[:, self.waypoint_steps] - out["anchor"][:, None]) @ out["frame"]
         return out["mixture"].log_likelihood(local, valid[:, self.waypoint_steps])
 
+    def sketch(self, data: Batch, target: int) -> Sketch:
+        """Return the routes and the mixture of one of a batch's targets, to be drawn."""
+        inputs = self.pre_process(data)
+        mixture, routes = Mixture._make(values[target] for values in self(inputs)["mixture"]), inputs.view.routes
+
+        def by_route(values: Tensor) -> Tensor:
+            """[components, ...] -> [real routes, components of both views, ...]."""
+            grouped = values.unflatten(0, (-1, routes.xy.shape[1], self.settings.n_components))
+            return grouped.transpose(0, 1).flatten(1, 2)[routes.is_real[target]]
+
+        def in_city(xy: Tensor) -> np.ndarray:
+            in_scene = xy @ inputs.frames.frame[target].T + inputs.frames.anchor[target]
+            return in_scene.cpu().numpy() + data.origin[int(inputs.targets[target, 0])].cpu().numpy()
+
+        angles = torch.linspace(0, 2 * torch.pi, 33, device=self.device)
+        ring = radius_leaving(angles.new_tensor(0.5)) * direction_of(angles) * mixture.scale[:, -1:]
+        return Sketch(
+            routes=in_city(self.settings.unit_m * routes.xy[target, routes.is_real[target], POINTS_BEHIND:]),
+            paths=in_city(by_route(F.pad(self.spline @ mixture.mean, (0, 0, 1, 0)))),
+            ends=in_city(by_route(mixture.mean[:, -1:] + ring @ frame_of(mixture.direction[:, -1]).mT)),
+            weight=by_route(mixture.log_weight.exp()).cpu().numpy(),
+        )
+
 
 def _packed(inputs: RoutecastInputs) -> RoutecastInputs:
     """Add the packing, between the compiled features and the compiled network, since its size depends on the routes."""
@@ -165,14 +131,7 @@ def _packed(inputs: RoutecastInputs) -> RoutecastInputs:
     return inputs._replace(packing=packing)
 
 
-def _rows_of(targets: Tensor, observed: Paths) -> Tensor:
-    scene, agent = targets.unbind(1)
-    counts = observed.valid[scene, agent, -1] | (agent == 0)
-    row = torch.arange(targets.shape[0], device=targets.device).masked_fill(~counts, -1)
-    return row.new_full(observed.valid.shape[:2], -1).index_put((scene, agent), row)
-
-
-# --- Layers: from features to one token a route, and from tokens to the mixture ---
+# --- The head: from tokens to the mixture ---
 
 
 # What an output of 1 stands for, in the model's unit.
@@ -186,53 +145,6 @@ _TYPICAL_SCALE_SPEEDS = (0.45, 0.2)  # the first scales, along and across, grow 
 _LEAST_SCALE = 0.03
 _HIGHEST_LOG_SCALE = 4.0
 _HIGHEST_CORRELATION = 0.99
-
-
-class RouteEmbedding(nn.Module):
-    """Makes one token a route, as the sum of three parts: the target's past, the route, and its neighbours."""
-
-    def __init__(self, settings: RoutecastSettings) -> None:
-        super().__init__()
-        width, narrow = settings.d_embed, settings.d_neighbour
-        self.own = mlp(own_channels(settings), 2 * width, width)
-        self.route = mlp(route_channels(settings), 2 * width, width)
-        self.neighbour = mlp(NEIGHBOUR_CHANNELS, 3 * narrow // 2, narrow)
-        self.crowd = nn.Linear(2 * narrow, width)
-        self.dropout = nn.Dropout(settings.input_dropout)
-
-    def forward(self, features: Features, masks: RouteMasks) -> Tensor:
-        """Return the tokens: [targets, routes, width]."""
-        is_read = self.dropout(features.is_neighbour.float()).sign()  # [targets, neighbours]: 1 or 0
-        is_read = is_read[:, None].expand(features.neighbour.shape[:3])
-        route = masks.for_each_route(self.route, features.route)
-        crowd = masks.for_each_route(self._crowd, features.neighbour, is_read)
-        surroundings = self.dropout(route) + self.dropout(crowd)
-        return (self.own(features.own)[:, None] + surroundings).float()
-
-    def _crowd(self, neighbour: Tensor, is_read: Tensor) -> Tensor:
-        neighbours = _relu(self.neighbour(neighbour)) * is_read[..., None]  # [..., neighbours, narrow]
-        return self.crowd(torch.cat([_highest(neighbours, -2), neighbours.mean(-2)], -1))
-
-
-class RouteLayer(nn.Module):
-    """Compares each route with the target's other routes, through their maximum and their mean."""
-
-    def __init__(self, settings: RoutecastSettings) -> None:
-        super().__init__()
-        width = settings.d_embed
-        self.norm = nn.LayerNorm(width)
-        self.compare = nn.Linear(2 * width, width) if settings.n_routes else None
-        self.update = mlp(width, 2 * width, width)
-        self.dropout = nn.Dropout(settings.dropout)
-
-    def forward(self, tokens: Tensor, masks: RouteMasks) -> Tensor:
-        """Update the tokens: [targets, routes, width]."""
-        normed = self.norm(tokens)
-        if self.compare is not None:
-            highest = _highest(normed + masks.penalty, 1)
-            mean = (normed * masks.share).sum(1)
-            normed = normed + self.compare(torch.cat([highest, mean], 1))[:, None]
-        return tokens + self.dropout(masks.for_each_route(self.update, normed))
 
 
 class MixtureHead(nn.Module):
@@ -324,58 +236,6 @@ def _tilted(direction: Tensor, slope: Tensor) -> Tensor:
     cos, sin = direction.unbind(-1)
     to_the_left = torch.stack([-sin, cos])
     return ((direction.movedim(-1, 0) + slope * to_the_left) / (1 + slope * slope).sqrt()).movedim(0, -1)
-
-
-def _relu(values: Tensor) -> Tensor:
-    """Apply ReLU. Under compilation it is a formula, since a CPU is slow to store the mask of bools for `backward`."""
-    return (values + values.abs()) / 2 if torch.compiler.is_compiling() and values.requires_grad else values.relu()
-
-
-def _highest(values: Tensor, axis: int) -> Tensor:
-    """Return the maximum along an axis. `max` also finds the places, which only a backward pass gains by."""
-    return values.max(axis).values if values.requires_grad else values.amax(axis)
-
-
-# --- Which of a target's routes exist. Its absent routes are all alike, and come last ---
-
-
-class Packing(NamedTuple):
-    """The routes that a CPU works out: the real ones, and one absent route a target, which stands for the others."""
-
-    needed: Tensor  # [needed routes]: the real ones and each target's first absent one, numbered over all targets
-    stand_in: Tensor  # [targets, routes]: which of those stands for each route
-
-
-class RouteMasks(NamedTuple):
-    """Which routes exist, in the forms that the layers need."""
-
-    penalty: Tensor  # [targets, routes, 1]: 0 for a real route. Added to an absent one, it loses every comparison
-    share: Tensor  # [targets, routes, 1]: of a mean over the real routes
-    packing: Packing | None
-
-    def for_each_route(self, part: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Return `part(*inputs)`, each [targets, routes, ...], without working out absent routes twice."""
-        if self.packing is None:
-            return part(*inputs)
-        packed = part(*(rows_of(values.flatten(0, 1), self.packing.needed) for values in inputs))
-        return rows_of(packed, self.packing.stand_in)
-
-
-def masks_of(is_real: Tensor, packing: Packing | None) -> RouteMasks:
-    """Make the masks from `is_real`: [targets, routes]."""
-    counts = is_real[..., None].float()
-    return RouteMasks(ABSENT_LOGIT * (1 - counts), counts / counts.sum(1, keepdim=True), packing)
-
-
-def packing_of(is_real: Tensor) -> Packing | None:
-    """Choose the routes that a CPU works out, or return None for all of them.
-
-    A GPU would have to wait to learn which that is, and a compiled graph cannot find a size of its own.
-    """
-    if is_real.shape[1] == 1 or prefers_few_calls(is_real) or torch.compiler.is_compiling():
-        return None
-    is_needed = (torch.arange(is_real.shape[1]) <= is_real.sum(1, keepdim=True)).flatten()
-    return Packing(is_needed.nonzero()[:, 0], is_needed.cumsum(0).view_as(is_real) - 1)
 
 
 # --- The loss ---

@@ -328,10 +328,14 @@ class Routes(NamedTuple):
     spacing: Tensor  # [targets]: from one point to the next
     flags: Tensor  # [targets, routes, POINTS, ROAD_FLAGS], as 1 or 0: compiled code is slow to store a bool
     start_flags: Tensor  # [targets, routes, Flag]: all those of the lane beside the target
-    on_lane: Tensor  # [targets, routes, POINTS]; False where the route goes straight on without a lane
+    pieces: Tensor  # [targets, routes, POINTS]: the rows of the lane graph; NO_PIECE where it goes on without a lane
     is_real: Tensor  # [targets, routes]
     signal: Tensor | None = None  # [targets, routes] of Signal: the first ahead, for a network that reads signals
     to_signal: Tensor | None = None  # [targets, routes]: the distance to its stop line
+
+    def along(self, values: Tensor) -> Tensor:
+        """Look up lane pieces' values, or 0 off the lanes: [scenes, pieces, ...] -> [targets, routes, POINTS, ...]."""
+        return rows_of(as_rows(values), self.pieces)
 
 
 def distances_along(spacing: Tensor) -> Tensor:
@@ -390,7 +394,6 @@ _MEANINGS = (
     (Signal.GO, Signal.ARROW_GO),
     (Signal.FLASHING_STOP, Signal.FLASHING_CAUTION),
 )
-SIGNAL_CHANNELS = 3 * len(_MEANINGS) + 1
 
 
 def first_signals(graph: LaneGraph, chains: Chains) -> tuple[Tensor, Tensor]:
@@ -405,7 +408,7 @@ def first_signals(graph: LaneGraph, chains: Chains) -> tuple[Tensor, Tensor]:
 
 
 def signal_features(state: Tensor, nearness: Tensor, braking: Tensor) -> Tensor:
-    """Describe the signals: each [targets, routes] -> [targets, routes, SIGNAL_CHANNELS], or 0 if unknown."""
+    """Describe the signals: each [targets, routes] -> [targets, routes, channels], or 0 if unknown."""
     means = torch.stack([(state == one.value) | (state == other.value) for one, other in _MEANINGS], 2).float()
     is_arrow = (state >= Signal.ARROW_STOP.value) & (state <= Signal.ARROW_GO.value)
     return torch.cat([means, means * nearness[..., None], means * braking[..., None], is_arrow[..., None].float()], 2)

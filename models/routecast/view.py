@@ -86,6 +86,8 @@ def build_view(
 ) -> tuple[View, Frames]:
     """Build each target's view and frame. `targets` is [targets, 2]: the scene and the agent of each."""
     scene, agent = targets.unbind(1)
+    if settings.reads_signals and lanes.signal is None:
+        lanes = lanes._replace(signal=torch.zeros_like(lanes.valid, dtype=torch.int64))  # none is known
     everyone = motion_of(observed, kind, ego, settings.use_heading, settings.g_step_s)
     if not settings.use_focal:
         everyone = everyone._replace(identity=F.pad(everyone.identity[..., :-1], (0, 1)))
@@ -243,10 +245,10 @@ def build_routes(
 
 
 def _lanes_of(pieces: Tensor, flags: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Look up routes' `flags`, `start_flags` and `on_lane`. pieces: [targets, routes, POINTS]; flags: [rows, Flag]."""
+    """Return routes' `flags`, `start_flags` and `pieces`. pieces: [targets, routes, POINTS]; flags: [rows, Flag]."""
     flags = flags.float()
     road_flags = flags[:, :ROAD_FLAGS].contiguous()
-    return rows_of(road_flags, pieces), rows_of(flags, pieces[:, :, POINTS_BEHIND]), pieces != NO_PIECE
+    return rows_of(road_flags, pieces), rows_of(flags, pieces[:, :, POINTS_BEHIND]), pieces
 
 
 # --- Mirrored views: left and right exchanged, which doubles the training data and steadies a forecast ---

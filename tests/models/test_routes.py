@@ -55,7 +55,7 @@ def test_a_lane_that_is_given_twice_is_one_route_and_goes_straight_on_where_it_e
     routes = routes_of(scene_with(APPROACH, APPROACH))
     (end,) = ends_of(routes)
     assert end[0] > 40 and abs(end[1]) < 1e-3
-    assert torch.equal(routes.on_lane[0, 1], routes.xy[0, 1, :, 0] <= 10)
+    assert torch.equal(routes.pieces[0, 1] > 0, routes.xy[0, 1, :, 0] <= 10)
 
 
 @pytest.mark.usefixtures("either_form")
