@@ -104,6 +104,7 @@ class RoutecastNuScenes(NuScenes, RoutecastAv1):
     dataset = RoutecastAv1.dataset | {"time_shift": [0, 0], "bend": 0.003}
     net = RoutecastAv1.net | {
         "use_heading": True,
+        "use_turning": True,
         "use_focal": False,
         "n_hops": 10,
         "n_agents": 6,

@@ -37,6 +37,7 @@ _NEAR = 6.0
 _FAR = 20.0
 _FINE_SPEED = 2.0
 _FINE_STEP = 0.2
+_FINE_TURN_RAD = 0.05
 _LEAST_ROUGHNESS = 0.03
 
 
@@ -120,6 +121,9 @@ def _own_features(view: View, time_s: Tensor) -> Tensor:
         view.identity,
         2.0 * view.is_mirrored[:, None] - 1,
     ]
+    if view.turned is not None:
+        turned = asinh(view.turned / _FINE_TURN_RAD)
+        parts += [turned, turned.abs()]
     return torch.cat(parts, 1)
 
 

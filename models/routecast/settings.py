@@ -12,6 +12,7 @@ class RoutecastSettings(SharedKeys):
     section = "net"
 
     use_heading: bool = False  # read the measured headings and velocities, which the data set must then have
+    use_turning: bool = False  # also read how a target's measured heading has changed
     use_focal: bool = True  # tell the network which agent is the focal one, where the data set chooses it for a reason
     use_signals: bool = False  # read the first traffic signal on each route, where the scenes have signals
     use_neighbours: bool = True  # without them, a target sees only its own past and the map

@@ -12,7 +12,16 @@ from torch.nn import functional as F
 from data.batch import Paths
 from data.spec import steps_in
 from data.vocabulary import OTHER_SIDE, Flag
-from models.inputs import Choice, LanesAround, Motion, cheapest, motion_of, search_in_blocks, travel_heading
+from models.inputs import (
+    Choice,
+    LanesAround,
+    Motion,
+    cheapest,
+    measured_motion,
+    motion_of,
+    search_in_blocks,
+    travel_heading,
+)
 from models.layers import rows_of
 from models.routecast.jit import can_loop
 from models.routecast.mixture import Mixture
@@ -71,6 +80,7 @@ class View(NamedTuple):
     is_mirrored: Tensor  # [targets]
     neighbours: Neighbours
     routes: Routes
+    turned: Tensor | None = None  # [targets, steps]: the sine of its measured heading then, from the present one
 
 
 class Frames(NamedTuple):
@@ -128,8 +138,14 @@ def build_view(
         is_mirrored=torch.zeros_like(frames.has_heading),
         neighbours=neighbours,
         routes=build_routes(lanes, nearby, state, to_view, settings),
+        turned=_turned(observed, targets, motion.last) if settings.use_turning else None,
     )
     return view, frames
+
+
+def _turned(observed: Paths, targets: Tensor, last: Tensor) -> Tensor:
+    heading = measured_motion(observed, needed_by="net.use_turning")[0][targets.unbind(1)]  # [targets, steps]
+    return (heading - at_step(heading[..., None], last)).sin() * observed.valid[targets.unbind(1)]
 
 
 def _reach_m(motion: Motion, settings: RoutecastSettings) -> Tensor:
@@ -291,6 +307,7 @@ def _mirrored(view: View, is_mirrored: Tensor) -> View:
         past=_flip(view.past, signs),
         velocity=_flip(view.velocity, signs),
         is_mirrored=is_mirrored,
+        turned=None if view.turned is None else view.turned * signs[:, 1:],
         neighbours=others._replace(
             xy=_flip(others.xy, signs),
             velocity=_flip(others.velocity, signs),
