@@ -276,7 +276,7 @@ class Trainer:
         mix, batch_size = Mix(loader, args), self.batch_size()
         self.train_data = Batches(mix.datasets, args.seed)
         self.sampler = Sampler(
-            self.train_data.sizes(), args.seed, batch_size, args.accumulate, ranks.rank, ranks.size, mix.scenes_of
+            mix.sizes(), args.seed, batch_size, args.accumulate, ranks.rank, ranks.size, mix.scenes_of
         )
 
         seed_everything(args.seed)

@@ -4,6 +4,8 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 STEP_S = 0.1  # Argoverse's step: the default of the functions that take a `step_s`
 PIECE_POINTS = 11
 SYNTHETIC_CITY = "synthetic"  # the city of a generated scene
@@ -14,6 +16,15 @@ AGENT_CHOICES = ("focal", "scored", "complete", "all")
 class Horizon(NamedTuple):
     obs_len: int
     pred_len: int
+
+
+class Sketch(NamedTuple):
+    """One agent's routes, and the components of its mixture on each, in the city frame. Route 0 follows no lane."""
+
+    routes: np.ndarray  # [routes, points, 2]
+    paths: np.ndarray  # [routes, components, steps, 2]: the means
+    ends: np.ndarray  # [routes, components, points, 2]: the outlines within which half of the ends lie
+    weight: np.ndarray  # [routes, components]
 
 
 class Kind(IntEnum):

@@ -24,8 +24,8 @@ from matplotlib.patheffects import withStroke
 from data.road_map import Element, Part, Signal
 from data.scene import Scene, select_agents
 from data.spec import steps_in
-from data.vocabulary import PIECE_POINTS, Flag, Kind, Role
-from evaluation.forecast import Forecast, Sketch
+from data.vocabulary import PIECE_POINTS, Flag, Kind, Role, Sketch
+from evaluation.forecast import Forecast
 from evaluation.metrics.displacement import errors_m
 from utils.arrays import last_seen
 

@@ -74,16 +74,6 @@ class Forecast:
         return Forecast(self.scene_id, self.track_ids, xy, prob, error_m, self.joint)
 
 
-@dataclass(frozen=True)
-class Sketch:
-    """One agent's routes, and the components of its mixture on each, in the city frame. Route 0 follows no lane."""
-
-    routes: np.ndarray  # [routes, points, 2]
-    paths: np.ndarray  # [routes, components, steps, 2]: the means
-    ends: np.ndarray  # [routes, components, points, 2]: the outlines within which half of the ends lie
-    weight: np.ndarray  # [routes, components]
-
-
 def most_probable(xy: np.ndarray, prob: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the `k` most probable modes, ties in their given order, with probabilities rescaled to sum to 1."""
     index = np.arange(len(prob))[:, None], np.argsort(-prob, axis=1, kind="stable")[:, :k]

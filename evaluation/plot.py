@@ -16,7 +16,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
 from data.scene import Scene, crop
-from data.vocabulary import Role
+from data.vocabulary import Role, Sketch
 from evaluation.draw import (
     MOST_WORLDS,
     POINTS_PER_INCH,
@@ -39,7 +39,7 @@ from evaluation.draw import (
     heading,
     world_label,
 )
-from evaluation.forecast import Forecast, Sketch
+from evaluation.forecast import Forecast
 from utils.errors import UserError
 
 Panel = tuple[str, Forecast | None]  # a title, and what to draw under it

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from data.store import MANIFEST
-from loader.batches import spec_of
+from loader.batches import Batches, spec_of
 from loader.loader import Loader
 from loader.score import validated_agents
 from loader.seen import fingerprint
@@ -66,6 +66,14 @@ class Mix:
             one for part, count in zip(self.parts, self._copies, strict=True) for one in [*part.train.values()] * count
         ]
 
+    def sizes(self) -> np.ndarray:
+        """Return each scene's size, by which steps are formed.
+
+        In a mix it is the scene's rank within its own data set, so that a step holds some scenes of each.
+        """
+        sizes = [Batches([one], self.seed).sizes() for one in self.datasets]
+        return np.concatenate(sizes if len(self.parts) == 1 else [_ranks(one) for one in sizes])
+
     def scenes_of(self, epoch: int) -> np.ndarray:
         """Return the scenes that an epoch takes, as places in `datasets` laid end to end."""
         chosen, start = [], 0
@@ -92,3 +100,8 @@ class Mix:
             share = f"{draws:,} scenes an epoch ({draws / sum(self.draws):.0%}), drawn from {part.scenes:,}"
             lines.append(f"{part.name}: {share}" + (f"; {converted.changes()}" if converted else ""))
         return lines if len(lines) > 1 or converted else []
+
+
+def _ranks(sizes: np.ndarray) -> np.ndarray:
+    """Return the share of the sizes that are smaller than each."""
+    return np.sort(sizes).searchsorted(sizes) / len(sizes)

@@ -18,8 +18,8 @@ from data.dataset import SceneDataset, SceneList
 from data.past import without_future
 from data.scene import Scene, crop, select_agents
 from data.spec import Spec
-from data.vocabulary import Horizon
-from evaluation.forecast import Forecast, Rows, Sketch, split_scenes, target_rows
+from data.vocabulary import Horizon, Sketch
+from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError, nearest

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import eval as eval_script
+from data.collate import batch_of
 from data.readers.eth_ucy import STANDARD_ROWS
 from data.spec import SPECS
 from data.store import format as record
@@ -103,6 +104,15 @@ def assert_same_scene(a, b, atol=0.0):
     assert ours["track_ids"] == theirs["track_ids"]
     for name in record.ARRAYS:
         np.testing.assert_allclose(ours[name], theirs[name], rtol=0, atol=atol, err_msg=name)
+
+
+def assert_pieces_lie_on_their_elements(scene):
+    """Each piece has its element's flags, and lies within the box around its lines."""
+    batch, lines = batch_of([scene]), scene.map.lines
+    assert torch.equal(batch.by_piece(batch.map.element_flags), batch.lane_flags) and len(scene.lanes.xy)
+    for piece, element in zip(scene.lanes.xy + scene.origin, scene.lanes.element, strict=True):
+        points = np.concatenate([lines.points(line)[:, :2] for line in np.flatnonzero(lines.element == element)])
+        assert (piece > points.min(0) - 0.01).all() and (piece < points.max(0) + 0.01).all()
 
 
 def evaluate(folder, *flags):

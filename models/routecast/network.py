@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data.batch import Batch, mark_varying_sizes
-from evaluation.forecast import Sketch
+from data.vocabulary import Sketch
 from models.base import MeanLoss, Tensors, Terms, local_truth
 from models.routecast.encoder import RoutecastEncoder, RoutecastInputs, RouteMasks, packing_of
 from models.routecast.features import Features
@@ -35,6 +35,7 @@ Outputs = dict[str, Any]
 class Routecast(RoutecastEncoder):
     """The Routecast network. `forward` gives a `Mixture`, which training needs, and `post_process` its modes."""
 
+    settings_type = RoutecastSettings
     uses_every_parameter = True
     compiles_whole = True
     allows_inference_mode = True

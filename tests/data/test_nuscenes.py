@@ -15,7 +15,7 @@ from data.road_map import Element, Part
 from data.store import Store
 from data.vocabulary import Flag, Kind, Role
 from tests.made_up_nuscenes import AGENTS, CITY, NOW, TARGETS, times_s, write_download
-from tests.support import evaluate, read_json
+from tests.support import assert_pieces_lie_on_their_elements, evaluate, read_json
 from utils.errors import UserError
 
 BASELINE = ("--adv_cfg_path", "config.constant_velocity_nuscenes_cfg")
@@ -80,6 +80,7 @@ def test_the_map_has_lanes_paint_stop_lines_crossings_and_the_drivable_area(stor
     (boundary,) = np.flatnonzero(lines.part == Part.LEFT_BOUNDARY)
     assert lines.points(boundary)[:, :2].tolist() == [[90, 201.75], [140, 201.75]]
     assert len(scene.crossings) == 1
+    assert_pieces_lie_on_their_elements(scene)
 
     turning = scene.lanes.flags[:, Flag.TURN_LEFT]
     assert turning.any() and (scene.lanes.flags[:, Flag.INTERSECTION] == turning).all()

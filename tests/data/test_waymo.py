@@ -14,7 +14,7 @@ from data.store import Store
 from data.store.writer import write_store
 from data.vocabulary import Flag, Kind, Role
 from tests.made_up_waymo import CORNER, NOW, double, nested, record, scenario, whole, write_waymo
-from tests.support import assert_same_scene, evaluate, read_json
+from tests.support import assert_pieces_lie_on_their_elements, assert_same_scene, evaluate, read_json
 from utils.errors import UserError
 
 SHARD = "validation.tfrecord-00000-of-00001"
@@ -53,6 +53,7 @@ def test_the_whole_map_and_its_signals_come_back_from_the_store(tmp_path):
     write_shard(tmp_path, [record(scenario("a"))])
     assert run(tmp_path) == 0
     scene = Store(tmp_path / "val", whole_map=True)[0]
+    assert_pieces_lie_on_their_elements(scene)
     elements, links = scene.map.elements, scene.map.links
     others = [Element.ROAD_LINE, Element.ROAD_EDGE, Element.STOP_SIGN, Element.CROSSING, Element.SPEED_BUMP]
     assert elements.kind.tolist() == [*[Element.LANE] * 4, *others, Element.DRIVEWAY]

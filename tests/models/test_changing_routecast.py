@@ -6,12 +6,14 @@ import torch
 
 import visualize
 from data.collate import batch_of
-from data.road_map import Part
+from data.recordings import Recording, logs_in
+from data.spec import AV2
 from data.store import Store
 from loader import Predictor
 from models.routecast.encoder import RoutecastEncoder
 from models.routecast.network import Routecast
-from tests.support import loader_for
+from tests.support import ROOT, assert_pieces_lie_on_their_elements, loader_for
+from tests.test_docs import blocks
 from utils.errors import UserError
 
 
@@ -41,19 +43,32 @@ def test_the_encoder_alone_gives_routecasts_tokens_once_a_target(features):
     torch.testing.assert_close(tokens, whole(whole.pre_process(batch))["tokens"][: len(batch.targets)])
 
 
+def test_the_manuals_other_head_forecasts(features):
+    names = {}
+    exec(dict(blocks((ROOT / "docs" / "routecast.md").read_text()))["python"], names)
+    net, scene = names["PlainHead"](loader_for("routecast").config["net"], "cpu"), Store(features / "av1" / "val")[0]
+    forecast = Predictor(net, scene.spec.horizon).predict(scene, "focal")
+    assert forecast.xy.shape == (1, 6, 30, 2) and np.abs(forecast.xy[:, :, 0] - scene.origin).max() < 5
+
+
+def test_a_recordings_piece_lies_on_its_element(shared):
+    recording = Recording.from_path(next(iter(logs_in(shared / "data" / "av2_sensor"))))
+    assert_pieces_lie_on_their_elements(recording.windows(AV2).scene(60))
+
+
+def test_turning_is_read_and_mirrored(features):
+    scene, net = Store(features / "av2" / "val")[0], loader_for("routecast", "av2", "net.use_turning=true").get_model()
+    heading = scene.tracks.heading.copy()
+    heading[0, :50] = heading[0, 49] + 0.01 * np.arange(-49, 1)  # it has been turning left
+    turning = replace(scene, tracks=replace(scene.tracks, heading=heading))
+    plain, mirrored = net.eval().pre_process(batch_of([turning], "focal")).view.turned
+    np.testing.assert_allclose(plain, np.sin(0.01 * np.arange(-49, 1)), atol=1e-5)
+    assert torch.equal(mirrored, -plain)
+
+
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])
 def test_a_stored_piece_lies_on_its_element(any_features, data_ver):
     assert_pieces_lie_on_their_elements(Store(any_features / data_ver / "val", whole_map=True)[0])
-
-
-def assert_pieces_lie_on_their_elements(scene):
-    """Each piece has its element's flags, and lies within the box around its lines."""
-    batch = batch_of([scene])
-    assert torch.equal(batch.by_piece(batch.map.element_flags), batch.lane_flags) and len(scene.lanes.xy)
-    for piece, element in zip(scene.lanes.xy + scene.origin, scene.lanes.element, strict=True):
-        parts = [scene.map.line(element, part) for part in (Part.CENTRE, Part.LEFT_BOUNDARY, Part.RIGHT_BOUNDARY)]
-        points = np.concatenate([line[:, :2] for line in parts if line is not None])
-        assert (piece > points.min(0) - 0.01).all() and (piece < points.max(0) + 0.01).all()
 
 
 def test_a_batch_without_the_elements_says_how_to_get_them(features):
