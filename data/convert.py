@@ -1,4 +1,4 @@
-"""Bringing a scene of one data set to the rate, the history and the horizon of a model that was made for another."""
+"""Resampling a scene in time: for a model that was made for another data set, or as an augmentation."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 
 from data.readers.tracks import estimated_velocity, heading_from
 from data.scene import Scene, Tracks, with_steps, without_unseen
-from data.spec import Converted
+from data.spec import Converted, Spec
 from data.vocabulary import PIECE_POINTS
 
 _TRAVELLING_M_S = 1.0  # below this speed a direction is mostly noise, and a lane's is the better guess
@@ -21,14 +21,7 @@ def convert(scene: Scene, spec: Converted, shift: int = 0) -> Scene:
     """
     scene = replace(scene, tracks=_with_motion(scene) if spec.has_motion else _without_motion(scene.tracks))
     from_now = (np.arange(spec.steps) - (spec.obs_len - 1)) * spec.step_s / scene.spec.step_s
-    place = (scene.obs_len - 1 + shift + from_now).round(6)  # of each new step among the old ones
-    is_inside = (place >= 0) & (place <= scene.spec.steps - 1)
-    before, after = (rounded(place[is_inside]).astype(int) for rounded in (np.floor, np.ceil))
-    converted = with_steps(scene, spec, is_inside, before)  # a signal keeps its state until the next step
-    if (before != after).any():
-        later = with_steps(scene, spec, is_inside, after)
-        converted = _between(converted, later, (place % 1).astype(np.float32))
-    return without_unseen(converted)
+    return without_unseen(_resampled(scene, spec, scene.obs_len - 1 + shift + from_now))
 
 
 def draw_shift(spec: Converted, steps: int, random: np.random.Generator) -> int:
@@ -36,8 +29,39 @@ def draw_shift(spec: Converted, steps: int, random: np.random.Generator) -> int:
     return math.ceil((steps - random.random()) * spec.step_s / spec.source.step_s)
 
 
-def _between(earlier: Scene, later: Scene, share: np.ndarray) -> Scene:
-    """Interpolate the tracks, where both scenes have them. share: [steps], from 0 for `earlier` to 1 for `later`."""
+def retime(scene: Scene, shift: float, pace: float) -> Scene:
+    """Move the present by a part of a step, and play the scene `pace` times as fast. Velocities are estimated anew.
+
+    A coarse source then offers other moments than its own steps. This is for training only, since the new present is
+    made from the steps on both sides of it.
+    """
+    now, old = scene.obs_len - 1, scene.tracks
+    place = now + shift + pace * (np.arange(scene.spec.steps) - now)
+    retimed = _resampled(scene, scene.spec, place)
+    if not retimed.tracks.valid[0, now]:
+        return scene
+
+    # Straight lines between steps would hide how an agent speeds up and turns, so they are bent into a cubic spline.
+    bend = np.zeros_like(old.xy)  # [agents, steps, 2]
+    bend[:, 1:-1] = np.diff(old.xy, 2, axis=1) * (old.valid[:, :-2] & old.valid[:, 2:])[..., None]
+    before, share = np.floor(place).astype(int), (place % 1).astype(np.float32)[:, None]
+    bend = (1 - share) * bend.take(before, 1, mode="clip") + share * bend.take(before + 1, 1, mode="clip")
+    valid = retimed.tracks.valid[..., None]
+    tracks = replace(retimed.tracks, xy=retimed.tracks.xy - share * (1 - share) / 2 * bend * valid)
+    if tracks.velocity is not None:
+        tracks = replace(tracks, velocity=estimated_velocity(tracks, scene.spec.step_s))
+    return replace(retimed, tracks=tracks)
+
+
+def _resampled(scene: Scene, spec: Spec, place: np.ndarray) -> Scene:
+    """Interpolate the tracks linearly, between two seen steps. place: [new steps], where each lies among the old."""
+    place = place.round(6)
+    is_inside = (place >= 0) & (place <= scene.spec.steps - 1)
+    before, after = (rounded(place[is_inside]).astype(int) for rounded in (np.floor, np.ceil))
+    earlier = with_steps(scene, spec, is_inside, before)  # whose signals and sizes are kept
+    if (before == after).all():
+        return earlier
+    later, share = with_steps(scene, spec, is_inside, after), (place % 1).astype(np.float32)
     valid = earlier.tracks.valid & later.tracks.valid
     changed = {"valid": valid}
     for name in ("xy", "heading", "velocity", "xy_remainder", "z"):

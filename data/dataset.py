@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from data.collate import Sample, collate
-from data.convert import convert, draw_shift
+from data.convert import convert, draw_shift, retime
 from data.past import centred, targets_of
 from data.road_map import Link, Part, RoadMap
 from data.scene import Lanes, Scene, Tracks, crop, window
@@ -38,6 +38,8 @@ class DatasetSettings(Settings):
 
     mirror_prob: Probability = 0.3  # the chance that a scene is mirrored
     time_shift: tuple[Steps, Steps] = (0, 0)  # the range by which its present moves, both ends included
+    retime_prob: Probability = 0.0  # the chance that its present moves by up to half a step, unless it is mixed in
+    pace: NotNegative = 0.0  # the standard deviation of the log of the speed at which it is then played
     resting_prob: Probability = 1.0  # the chance that an agent at rest stays a target: little is learnt from each
     zoom: NotNegative = 0.0  # the standard deviation of the log of its scale
     bend: NotNegative = 0.0  # the most curvature, a metre, that is added to its roads
@@ -82,6 +84,8 @@ class SceneDataset(Dataset[Sample]):
         position_noise_m: float = 0.0,
         position_noise_prob: float = 0.2,
         targets_a_scene: int = 0,
+        retime_prob: float = 0.0,
+        pace: float = 0.0,
     ) -> None:
         DatasetSettings.read(locals())  # which refuses a wrong type or range
         store = dir if isinstance(dir, SceneList) else Store(dir)
@@ -101,7 +105,7 @@ class SceneDataset(Dataset[Sample]):
         self.mirror_prob, self.time_shift, self.resting_prob = mirror_prob, time_shift, resting_prob
         self.zoom, self.bend, self.thin_partial = zoom, bend, thin_partial
         self.position_noise_m, self.position_noise_prob = position_noise_m, position_noise_prob
-        self.targets_a_scene = targets_a_scene
+        self.targets_a_scene, self.retime_prob, self.pace = targets_a_scene, retime_prob, pace
         if whole_map:
             store.read_whole_map()
         if verbose:
@@ -136,6 +140,8 @@ class SceneDataset(Dataset[Sample]):
             shift = draw_shift(self.converted, shift, random)
             scene = convert(scene, self.converted, shift if _sees_focal(scene, shift) else 0)
         else:
+            if self.retime_prob and random.random() < self.retime_prob:
+                scene = retime(scene, random.random() - 0.5, np.exp(self.pace * random.normal()))
             scene = crop(shift_time(scene, shift), *self.spec.horizon)  # a shift can then uncover real steps
         if self.zoom or self.bend:
             bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from data.convert import convert, draw_shift
+from data.convert import convert, draw_shift, retime
 from data.past import without_future
 from data.spec import AV1, AV2, ETH_UCY, NUSCENES, WAYMO
 from data.synthetic import Synthetic
@@ -79,3 +79,17 @@ def test_forecasts_are_scored_as_far_as_both_reach():
     )
     with pytest.raises(UserError, match="does not reach the first predicted step of nuscenes"):
         NUSCENES.converted_for(AV1.cropped(20, 4))
+
+
+@pytest.mark.parametrize(("shift", "pace"), [(0.3, 1), (-0.4, 0.8), (0.1, 1.2)])
+def test_a_retimed_track_stays_on_its_curve(shift, pace):
+    def path(time_s):
+        return np.stack([5 * time_s + time_s**2, -0.3 * time_s**2], 1).astype(np.float32)
+
+    scene = steady(NUSCENES, [0, 0])
+    scene.tracks.xy[0] = path(times_s(NUSCENES))
+    tracks, new_s = retime(scene, shift, pace).tracks, 0.5 * shift + pace * times_s(NUSCENES)
+    assert (tracks.valid[0] == ((new_s >= -2) & (new_s <= 6))).all()
+    is_inner = (new_s > -1.5) & (new_s < 5.5)  # the spline has no bend at its ends
+    np.testing.assert_allclose(tracks.xy[0, is_inner], path(new_s)[is_inner], atol=1e-4)
+    np.testing.assert_allclose(tracks.velocity[0, 4], (tracks.xy[0, 4] - tracks.xy[0, 3]) / 0.5, atol=1e-4)
