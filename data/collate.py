@@ -63,7 +63,7 @@ def collate(samples: Sequence[Sample]) -> Batch:
     if len(maps) < len(scenes):
         return batch
     types = [np.full(len(one.ids), "") if one.source_type is None else one.source_type for one in tracks]
-    elements = [one.element for one in lanes if one.element is not None]
+    elements = [one.element for one in lanes if one.element is not None and len(one.element) == len(one.xy)]
     return replace(
         batch,
         observed=_with_details(batch.observed, scenes, past),

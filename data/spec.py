@@ -101,6 +101,9 @@ class Spec:
         long_enough = model.obs_len <= self.obs_len and model.pred_len <= self.pred_len
         return self.horizon == model.horizon or (self.name == model.name and long_enough)
 
+    def lacks_motion_for(self, model: "Spec") -> bool:
+        return model.has_motion and not self.has_motion
+
     def converted_for(self, model: "Spec") -> "Converted":
         """Return this data set as a model that was made for another reads it."""
         ratio = model.step_s / self.step_s
@@ -127,7 +130,7 @@ class Converted(Spec):
 
     def changes(self) -> str:
         """Say how its scenes are read."""
-        estimated = ", with estimated headings and velocities" * (self.has_motion and not self.source.has_motion)
+        estimated = ", with estimated headings and velocities" * self.source.lacks_motion_for(self)
         return f"read as {self}{estimated}"
 
 

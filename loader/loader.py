@@ -200,8 +200,10 @@ class Loader:
         if not self.args.features_dir:
             raise UserError("name the folder that preprocess.py wrote with --features_dir.")
         folder, build = os.path.join(self.args.features_dir, split, ""), self.config.named_class("dataset")
-        if may_convert and issubclass(build, SceneDataset) and self._misfit(Store(folder)):
-            return self.get_converted(self.args.features_dir, split, self.spec, training, **options)
+        if may_convert and issubclass(build, SceneDataset):
+            found = Store(folder)
+            if self._misfit(found) or found.spec.lacks_motion_for(self.spec):
+                return self.get_converted(self.args.features_dir, split, self.spec, training, **options)
         dataset = self._build_dataset(build, folder, split, training, options)
         store = getattr(dataset, "store", None)
         if isinstance(store, Store):

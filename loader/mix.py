@@ -58,10 +58,11 @@ class Mix:
             val = loader.get_converted(folder, "val", self.spec, agents=agents) if has_val else None
             self.parts.append(Part(name, train, val))
 
+        self._sizes = [Batches(list(part.train.values()), self.seed).sizes() for part in self.parts]
         weights = weights or [part.scenes for part in self.parts]
-        self.draws = [self.parts[0].scenes] + [math.ceil(self.parts[0].scenes * w / weights[0]) for w in weights[1:]]
+        self.draws = [max(1, round(self.parts[0].scenes * weight / weights[0])) for weight in weights]
         # A scene that an epoch takes several times stands in `datasets` as often, so that each is augmented afresh.
-        self._copies = [math.ceil(n / max(part.scenes, 1)) or 1 for n, part in zip(self.draws, self.parts, strict=True)]
+        self._copies = [math.ceil(n / part.scenes) for n, part in zip(self.draws, self.parts, strict=True)]
         self.datasets = [
             one for part, count in zip(self.parts, self._copies, strict=True) for one in [*part.train.values()] * count
         ]
@@ -71,8 +72,10 @@ class Mix:
 
         In a mix it is the scene's rank within its own data set, so that a step holds some scenes of each.
         """
-        sizes = [Batches([one], self.seed).sizes() for one in self.datasets]
-        return np.concatenate(sizes if len(self.parts) == 1 else [_ranks(one) for one in sizes])
+        if len(self.parts) == 1:
+            return self._sizes[0]
+        ranks = [np.sort(sizes).searchsorted(sizes) / len(sizes) for sizes in self._sizes]
+        return np.concatenate([np.tile(one, copies) for one, copies in zip(ranks, self._copies, strict=True)])
 
     def scenes_of(self, epoch: int) -> np.ndarray:
         """Return the scenes that an epoch takes, as places in `datasets` laid end to end."""
@@ -100,8 +103,3 @@ class Mix:
             share = f"{draws:,} scenes an epoch ({draws / sum(self.draws):.0%}), drawn from {part.scenes:,}"
             lines.append(f"{part.name}: {share}" + (f"; {converted.changes()}" if converted else ""))
         return lines if len(lines) > 1 or converted else []
-
-
-def _ranks(sizes: np.ndarray) -> np.ndarray:
-    """Return the share of the sizes that are smaller than each."""
-    return np.sort(sizes).searchsorted(sizes) / len(sizes)

@@ -182,7 +182,7 @@ class Predictor:
 
     def _fitted(self, scene: Scene) -> tuple[Scene, Scene]:
         """Return the scene as far as the model reaches, and its past at the model's steps."""
-        if self.spec and not scene.spec.serves(self.spec):
+        if self.spec and (not scene.spec.serves(self.spec) or scene.spec.lacks_motion_for(self.spec)):
             spec = scene.spec.converted_for(self.spec)
             return crop(scene, *spec.source.horizon), convert(without_future(scene), spec)
         if not self.spec and scene.spec.horizon != self.horizon:

@@ -11,7 +11,7 @@ import train
 from data.spec import AV1, AV2
 from data.store import Store
 from data.store.writer import write_store
-from data.synthetic import synthetic_splits
+from data.synthetic import Synthetic, synthetic_splits
 from evaluation.predictions import PredictionFile
 from loader import Loader, Predictor
 from loader.mix import Mix
@@ -98,6 +98,13 @@ def test_a_checkpoint_scores_on_another_data_set_as_it_predicts(features, traine
     written = PredictionFile(tmp_path / "predictions.parquet").forecast(scene.id, forecast.track_ids[0])
     assert forecast.xy.shape[2] == forecast.error_m.shape[2] == steps and len(forecast.track_ids) > 1
     np.testing.assert_allclose(written.take(forecast.track_ids).top(6).xy, forecast.top(6).xy, atol=0.02)
+
+
+def test_headings_are_estimated_for_scenes_that_fit_but_for_them(trained, tmp_path):
+    write_store(Synthetic(1, "val", replace(AV2, name="bare", has_motion=False)), tmp_path / "val")
+    assert evaluate(tmp_path, "--model_path", trained["av2"], "--features_dir", tmp_path)["minfde_k"] < 50
+    assert "with estimated headings" in str(read_json(tmp_path / "report.json")["notes"])
+    assert Predictor.from_checkpoint(trained["av2"], "cpu").predict(Store(tmp_path / "val")[0]).is_finite
 
 
 @pytest.mark.parametrize("step_s", [0.5, 0.04, 0.13])
