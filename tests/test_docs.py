@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import train
 from data.store import Store
 from tests.made_up_nuscenes import write_download
 from tests.made_up_recordings import drive, write_geojson
@@ -103,7 +104,8 @@ def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):
 def test_every_command_parses_and_every_link_leads_somewhere(page):
     for language, block in blocks(page.read_text()):
         for script, words in {"bash": expanded_commands, "sh": commands}.get(language, lambda _: ())(block):
-            importlib.import_module(script).build_parser().parse_args(words)
+            _, others = importlib.import_module(script).build_parser().parse_known_args(words)
+            assert not others or (script == "sweep" and train.build_parser().parse_args(others))
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()

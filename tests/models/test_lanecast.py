@@ -43,8 +43,8 @@ def test_the_predictor_gives_city_frame_forecasts_with_growing_uncertainty(train
     assert forecast.xy.shape == (scene.tracks.valid[:, 19].sum(), 6, 30, 2)
     assert np.abs(forecast.xy[0, :, 0] - scene.origin).max() < 2
     assert 0 < forecast.error_m[..., 0].mean() < forecast.error_m[..., -1].mean()
-    with pytest.raises(UserError, match="checkpoint of that data set"):
-        predictor.predict(Store(features / "av2" / "val")[0])
+    with pytest.raises(UserError, match="at a rate that it does not know"):
+        Predictor(predictor.net, predictor.horizon).predict(Store(features / "av2" / "val")[0])
 
 
 def test_the_attack_is_bounded_smooth_and_moves_only_the_focal_past(trained, features):
