@@ -15,7 +15,7 @@ def build_parser() -> ArgumentParser:
     group = parser.add_argument_group("input")
     source = group.add_mutually_exclusive_group(required=True).add_argument
     source("--data_dir", type=Path, metavar="RAW", help="the download's root, or with --mode one split's folder")
-    source("--tracks", nargs="+", default=[], type=Path, metavar="FILE", help="your own recordings, as CSV or Parquet")
+    source("--tracks", nargs="+", default=[], type=Path, metavar="FILE", help="recordings: CSV, Parquet or SUMO's XML")
     source("--synthetic", type=at_least(1), metavar="N", help="generate N train scenes, and N/4 for val and test")
     add = group.add_argument
     add("--data_ver", metavar="NAME", help="a shipped one's, such as av2, or your file.py:SPEC; default: by the files")
@@ -25,7 +25,8 @@ def build_parser() -> ArgumentParser:
     add("--small", action="store_true", help="only the first 1,024 scenes of each split")
     add("--set_aside", type=share, metavar="SHARE", help="read train alone, and write this share of it as val")
     add("--skip_bad", action="store_true", help="accept a store without the broken scenes")
-    add_recording_flags(parser, "cut a scene every N steps; default: one a second")
+    add = add_recording_flags(parser, "cut a scene every N steps; default: one a second")
+    add("--join", action="store_true", help="all the files of --tracks are one recording")
     add = parser.add_argument_group("synthetic scenes").add_argument
     add("--seed", type=at_least(0), default=0, help="default: %(default)s")
     add("--raw", action="store_true", help="write them as raw Argoverse files, not as features")
@@ -100,14 +101,20 @@ def has_recordings(args: Namespace) -> bool:
 
 
 def recording_sources(args: Namespace) -> Mapping[str, Source]:
-    from data.recordings import RecordingSplit, logs_in
+    from data.recordings.layouts import Layout
+    from data.recordings.sensor_logs import logs_in
+    from data.recordings.split import RecordingSplit
 
     if args.tracks and not (args.mode and args.data_ver):
         raise UserError("--tracks needs --mode, for the split to write, and --data_ver, for the rate and the horizons.")
     spec = named_spec(args.data_ver or AV2.name)
     stride = args.stride or steps_in(DEFAULT_STRIDE_S, spec.step_s)
     if args.tracks:
-        return {args.mode: RecordingSplit(args.tracks, spec, stride, args.lanes, args.clock_hz)}
+        given = Layout.given(args.columns, args.types, args.clock_hz)
+        source = RecordingSplit(args.tracks, spec, stride, args.lanes, given, args.join)
+        for line in source.reading:
+            print(line)
+        return {args.mode: source}
     logs = {split: list(logs_in(folder)) for split, folder in split_folders(args.data_dir, args.mode).items()}
     if empty := [split for split, folders in logs.items() if not folders]:
         raise UserError(f"the {some(empty)} split of {args.data_dir} holds no sensor logs. Choose a split with --mode.")
@@ -141,8 +148,8 @@ def refuse_idle_flags(args: Namespace) -> None:
         raise UserError("--convention is for --data_dir, not for --synthetic.")
     if args.raw and args.set_aside:
         raise UserError("--set_aside writes features, so it takes no --raw.")
-    if (args.lanes or args.clock_hz) and not args.tracks:
-        raise UserError("--lanes and --clock_hz are for --tracks.")
+    if (args.lanes or args.columns or args.types or args.clock_hz or args.join) and not args.tracks:
+        raise UserError("--lanes, --columns, --types, --clock_hz and --join are for --tracks.")
     if args.stride and not has_recordings(args):
         raise UserError("--stride is for recordings: --tracks, or a --data_dir of Argoverse 2 sensor logs.")
     if (args.convention or args.map_dir) and has_recordings(args):

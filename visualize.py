@@ -51,6 +51,7 @@ import numpy as np
 
 from data.readers.tracks import with_pair_as_targets
 from data.recordings import read_recording
+from data.recordings.layouts import Layout, files_with
 from data.scene import Scene, crop
 from data.store import Store
 from data.vocabulary import RECORDINGS, Role
@@ -159,9 +160,11 @@ def scenes_in_file(args: Namespace, predictor: Predictor | None) -> dict[int, Sc
     """Cut scenes from a recording's file, from its start to its end, by the step of their present."""
     if predictor is None or predictor.spec is None or not Path(args.recording).exists():
         raise UserError("--recording takes an id with --features_dir; or a log's folder or a table, with --model_path.")
-    recording = read_recording(Path(args.recording), args.lanes or (), args.clock_hz, predictor.spec.step_s)
-    for note in recording.notes:
-        print(f"note: {note}")
+    given = Layout.given(args.columns, args.types, args.clock_hz)
+    recording = (
+        read_recording(files_with(Path(args.recording)), args.lanes or (), given).checked(predictor.spec).alone()
+    )
+    print(recording)
     windows = recording.windows(predictor.spec)
     return {now: windows.scene(now) for now in _shown(range(len(windows)), args.stride) if windows.has_agents(now)}
 
@@ -209,8 +212,8 @@ def check_flags(args: Namespace) -> None:
         raise UserError("--routes needs --scene and --model_path.")
     if args.stride and not args.recording:
         raise UserError("--stride is for --recording.")
-    if (args.lanes or args.clock_hz) and args.features_dir:
-        raise UserError("--lanes and --clock_hz are for a --recording that is a table, without --features_dir.")
+    if (args.lanes or args.columns or args.types or args.clock_hz) and args.features_dir:
+        raise UserError("--lanes, --columns, --types and --clock_hz are for a --recording that is a table.")
 
 
 def main(argv: list[str] | None = None) -> None:

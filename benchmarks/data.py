@@ -31,7 +31,8 @@ from benchmarks.timing import Corpus, Timer, show, spread
 from data.dataset import SceneDataset
 from data.readers.waymo import WaymoSplit
 from data.readers.waymo_format import FIELDS, Field, Scenario, check_of, declare, read_record, record_starts
-from data.recordings import Recording, logs_in
+from data.recordings import Recording
+from data.recordings.sensor_logs import logs_in
 from data.spec import WAYMO
 from data.store import MANIFEST, Store
 from data.store.writer import write_store

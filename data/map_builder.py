@@ -177,10 +177,8 @@ class Polylines:
         return np.stack([np.interp(at, self.arc, self.points[:, axis]) for axis in (0, 1)], -1)
 
 
-def cut_lanes(
-    lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: DataSet
-) -> tuple[Lanes, np.ndarray]:
-    """Cut each centreline into equal pieces. Returns them, in float64, and the lane of each.
+def cut_lanes(lines: Polylines, flags: np.ndarray, links: Iterable[tuple[int, int]], data_ver: DataSet) -> Lanes:
+    """Cut each centreline into equal pieces, in float64.
 
     The lanes are taken to be the map's first elements, in order. If they are not, replace the pieces' `element`.
     """
@@ -193,7 +191,7 @@ def cut_lanes(
     inner = np.flatnonzero(within)
     before, after = np.array(sorted(set(links)), np.int64).reshape(-1, 2).T
     pairs = [np.stack([inner - 1, inner], 1), np.stack([(first + counts - 1)[before], first[after]], 1)]
-    return Lanes(xy, flags[lane], np.concatenate(pairs).astype(np.int32), len(xy), element=lane), lane
+    return Lanes(xy, flags[lane], np.concatenate(pairs).astype(np.int32), len(xy), element=lane)
 
 
 def scene_lanes(
@@ -211,9 +209,9 @@ def scene_lanes(
     limits.at_most(limits.SCENE_LANES, len(centrelines), "lanes")
     lines = Polylines(np.concatenate(list(centrelines)), [len(line) for line in centrelines])
     links = list(links)
-    lanes, lane = cut_lanes(lines, flags, links, data_ver)
+    lanes = cut_lanes(lines, flags, links, data_ver)
     if not links:
-        lanes = linked_by_position(lanes, lane)
+        lanes = linked_by_position(lanes)
     return replace(lanes, xy=lanes.xy.astype(np.float32))
 
 
@@ -222,9 +220,9 @@ def no_lanes() -> Lanes:
     return Lanes(xy, np.zeros((0, len(Flag)), bool), np.zeros((0, 2), np.int32), 0, element=np.zeros(0, int))
 
 
-def linked_by_position(pieces: Lanes, lane: np.ndarray) -> Lanes:
-    """Add a link wherever one piece ends at another's start. lane: [pieces], as from `cut_lanes`."""
-    found = links_by_position(pieces.xy)
+def linked_by_position(pieces: Lanes) -> Lanes:
+    """Add a link wherever one piece ends at another's start."""
+    found, lane = links_by_position(pieces.xy), np.asarray(pieces.element)
     before, after = found.T
     is_known = (lane[before] == lane[after]) & (after == before + 1)
     return replace(pieces, links=np.concatenate([pieces.links, found[~is_known]]))

@@ -204,8 +204,8 @@ class Scene:
 
     @staticmethod
     def from_dataframe(tracks: pd.DataFrame, lanes: Any = (), **options: Any) -> Scene:
-        """Convert your own tracks and centrelines; `data.readers.frame.from_dataframe` lists the options."""
-        from data.readers.frame import from_dataframe
+        """Convert your own tracks and centrelines; `data.recordings.frame.from_dataframe` lists the options."""
+        from data.recordings.frame import from_dataframe
 
         return from_dataframe(tracks, lanes, **options)
 

@@ -80,6 +80,11 @@ class Spec:
         return self.obs_len + self.pred_len
 
     @property
+    def usual_kind(self) -> Kind:
+        """The kind of a track that has no type."""
+        return Kind(self.only_kind or Kind.VEHICLE)
+
+    @property
     def scores_who_stays(self) -> bool:
         """Whether an agent is scored for being seen to the end, which a model must not be told."""
         return self.agents != "focal" and not (self.names_targets or self.interactive)

@@ -46,13 +46,13 @@ class Kind(IntEnum):
 
 # What Argoverse, Waymo, nuScenes, KITTI and the drone data sets call their agents.
 _USUAL_NAMES = {
-    Kind.VEHICLE: "vehicle car van suv taxi pickup truck lorry trailer tram regular_vehicle large_vehicle box_truck "
-    "truck_cab truck_bus vehicular_trailer railed_vehicle emergency_vehicle ego_vehicle ego av",
+    Kind.VEHICLE: "vehicle veh car van suv taxi pickup truck lorry trailer tram regular_vehicle large_vehicle "
+    "box_truck truck_cab truck_bus vehicular_trailer railed_vehicle emergency_vehicle ego_vehicle ego av",
     Kind.PEDESTRIAN: "pedestrian ped person people human walker person_sitting official_signaler",
     Kind.MOTORCYCLIST: "motorcyclist motorcycle motorbike moped scooter",
-    Kind.CYCLIST: "cyclist bicyclist bicycle bike biker wheeled_rider",
+    Kind.CYCLIST: "cyclist bicyclist bicycle bike biker tricycle wheeled_rider",
     Kind.BUS: "bus school_bus articulated_bus coach",
-    Kind.UNKNOWN: "unknown unset",
+    Kind.UNKNOWN: "unknown unset agent others",
     Kind.OTHER: "other static background construction riderless_bicycle static_object movable_object barrier "
     "bollard cone traffic_cone construction_cone construction_barrel sign stop_sign",
 }

@@ -54,7 +54,13 @@ def write_geojson(path, **properties):
 def write_sensor_log(folder, map_file, sweeps=115):
     """The ego vehicle drives north at 5 m/s, past a car that stands at (12, 20) and points west."""
     (folder / "map").mkdir(parents=True)
-    (folder / "map" / map_file.name).write_bytes(map_file.read_bytes())
+    archive = json.loads(map_file.read_text())
+    first = next(iter(archive["lane_segments"].values()))["left_lane_boundary"][0]
+
+    def near_zero(item):
+        return item | {"x": item["x"] - first["x"], "y": item["y"] - first["y"]} if "x" in item else item
+
+    (folder / "map" / map_file.name).write_text(json.dumps(json.loads(map_file.read_text(), object_hook=near_zero)))
     clock = {"timestamp_ns": START_NS + 100_200_000 * np.arange(sweeps)}
     north_m = 0.5 * np.arange(sweeps)
     left_turn = {"qw": 0.5**0.5, "qx": 0.0, "qy": 0.0, "qz": 0.5**0.5}

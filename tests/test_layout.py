@@ -27,7 +27,7 @@ CALLED_UPWARD = {  # by Scene.from_* and Scene.plot, which import them when they
     ("data.scene", "data.readers.argoverse"),
     ("data.scene", "data.readers.av1"),
     ("data.scene", "data.readers.av2"),
-    ("data.scene", "data.readers.frame"),
+    ("data.scene", "data.recordings.frame"),
     ("data.scene", "evaluation.forecast"),
     ("data.scene", "evaluation.plot"),
     ("utils.evaluator", "evaluation.evaluator"),  # where the config convention looks for the evaluator

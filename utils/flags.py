@@ -112,7 +112,9 @@ def add_machine_flags(parser: argparse.ArgumentParser) -> Callable[..., Any]:
 def add_recording_flags(parser: argparse.ArgumentParser, about_stride: str) -> Callable[..., Any]:
     add = parser.add_argument_group("recordings").add_argument
     add("--stride", type=at_least(1), metavar="N", help=about_stride)
-    add("--lanes", type=Path, metavar="FILE", help="the centrelines for a table of tracks, as GeoJSON or CSV")
+    add("--lanes", type=Path, metavar="FILE", help="the map for a table of tracks: Lanelet2, SUMO, GeoJSON or CSV")
+    add("--columns", nargs="+", metavar="MEANING=COLUMN[:UNIT]", help="what it holds, as in x=Local_X:ft time=3")
+    add("--types", nargs="+", metavar="THEIRS=OURS", help="what its types are, as in 0=car 1=pedestrian")
     add("--clock_hz", type=positive, metavar="N", help="how much its clock counts in a second; default: by its unit")
     return add
 

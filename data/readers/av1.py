@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from pyarrow import csv as arrow_csv
 
 from data import limits
 from data.map_builder import MapBuilder, Polylines, cut_lanes, known_links
-from data.readers.files import errors_name_file, labels, numbers, require_columns
+from data.readers.files import decode, errors_name_file, labels, numbers, require_columns
 from data.readers.tracks import TrackRows, build_tracks, with_core
 from data.road_map import DrivableRaster, Element, Link, Part, RoadMap
 from data.scene import Lanes, Scene
@@ -131,12 +132,13 @@ def _read_carefully(raw: bytes) -> pa.Table:
     from data.readers import tables  # it needs pandas, which is slow to load
 
     meanings = {name: tables.Meaning(name) for name in COLUMNS}
-    table = tables.parse_table(raw, meanings)
+    table = tables.as_one(tables.parse_table(io.StringIO(decode(raw), newline=None), meanings))
     limits.at_most(limits.ROWS, len(table.frame), "rows")
-    columns = table.columns(meanings, required=list(COLUMNS))
+    columns = table.find(meanings, {})
+    require_columns([*columns, *table.frame.columns.difference([one.name for one in columns.values()])], COLUMNS)
     found = tables.cell_numbers(table, {name: columns[name] for name in ("TIMESTAMP", "X", "Y")})
     for name, values in found.items():
-        tables.require_cells(table, np.isfinite(values), columns[name])
+        table.refuse(~np.isfinite(values), columns[name], ". Is the file truncated?")
     cells = {name: (found[name] if name in found else tables.texts(columns[name])).tolist() for name in COLUMNS}
     return pa.table(cells, pa.schema(COLUMNS))
 
@@ -226,13 +228,13 @@ def build_city(ways: list[Way], centrelines: list[np.ndarray], official_boxes: d
     ids = [way.id for way in ways]
     links = known_links(ids, (way.links["successor"] for way in ways), (way.links["predecessor"] for way in ways))
     flags = np.array([way.flags() for way in ways])
-    lanes, lane = cut_lanes(Polylines(points, counts), flags, links, AV1)
+    lanes = cut_lanes(Polylines(points, counts), flags, links, AV1)
 
     first = np.cumsum(counts) - counts
     low, high = np.minimum.reduceat(points, first), np.maximum.reduceat(points, first)
     widened = np.hstack([low - _HALF_LANE_M, high + _HALF_LANE_M])
     boxes = np.array([official_boxes.get(name, box) for name, box in zip(ids, widened, strict=True)])
-    return CityMap(lanes, boxes[lane], _road_map(ways, centrelines, flags))
+    return CityMap(lanes, boxes[lanes.element], _road_map(ways, centrelines, flags))
 
 
 def _road_map(ways: list[Way], centrelines: list[np.ndarray], flags: np.ndarray) -> RoadMap:

@@ -322,15 +322,18 @@ def _xyz(points: list[Point]) -> np.ndarray:
     return np.array([[p.x for p in points], [p.y for p in points], [p.z for p in points]], np.float64).T
 
 
-def _flags(segments: list[Segment]) -> np.ndarray:
-    def mark(name: str | None) -> int:
-        return 2 if not name else 0 if name.startswith(_CROSSABLE) else 1 if name.startswith(_SOLID) else 2
+def lane_flags(lane_type: str, left_mark: str = "", right_mark: str = "") -> list[int]:
+    """Return the flags for a lane's type and its two marks."""
+    left, right = (0 if m.startswith(_CROSSABLE) else 1 if m.startswith(_SOLID) else 2 for m in (left_mark, right_mark))
+    return [_LANE_TYPES.get(lane_type, Flag.VEHICLE_LANE), Flag.LEFT_CROSSABLE + left, Flag.RIGHT_CROSSABLE + right]
 
+
+def _flags(segments: list[Segment]) -> np.ndarray:
     flags = np.zeros((len(segments), len(Flag)), bool)
-    rows = np.arange(len(segments))
-    flags[rows, np.array([_LANE_TYPES.get(lane.lane_type or "", Flag.VEHICLE_LANE) for lane in segments], int)] = True
-    flags[rows, Flag.LEFT_CROSSABLE + np.array([mark(lane.left_lane_mark_type) for lane in segments], int)] = True
-    flags[rows, Flag.RIGHT_CROSSABLE + np.array([mark(lane.right_lane_mark_type) for lane in segments], int)] = True
+    columns = [
+        lane_flags(s.lane_type or "", s.left_lane_mark_type or "", s.right_lane_mark_type or "") for s in segments
+    ]
+    np.put_along_axis(flags, np.array(columns, int).reshape(-1, 3), True, 1)
     flags[:, Flag.INTERSECTION] = [bool(lane.is_intersection) for lane in segments]
     flags[:, Flag.LEFT_NEIGHBOUR] = [lane.left_neighbor_id is not None for lane in segments]
     flags[:, Flag.RIGHT_NEIGHBOUR] = [lane.right_neighbor_id is not None for lane in segments]

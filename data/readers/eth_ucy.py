@@ -252,13 +252,13 @@ def read_rows(*paths: Path, frames_per_step: int = FRAMES_PER_STEP) -> Pedestria
 
 def _parse(text: str) -> np.ndarray:
     """Return a file's rows, [rows, 4], in the usual order of the columns."""
-    from data.readers.tables import read_cells  # it needs pandas, which recognising a download does not
+    from data.readers.tables import cells_of  # it needs pandas, which recognising a download does not
 
     rows: list[list[float]] = []
     places = list(range(-len(_COLUMNS), 0))  # counted from the right, since an index column may have no name
     widths = [len(_COLUMNS)]  # how many cells a row may have
     text = _NOT_BY_COMMAS.sub(lambda line: line[0].replace(",", "."), text)
-    for number, *line in read_cells(text)[0].itertuples(name=None):
+    for number, *line in cells_of(text):
         cells = [cell for cell in line if cell]
         mostly_words = 2 * sum(not _VALUE.match(cell) for cell in cells) > len(cells)
         if mostly_words and (named := _header_places(cells, number)):

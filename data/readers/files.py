@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import ParseError
 
 import charset_normalizer
 import numpy as np
@@ -28,16 +29,20 @@ def errors_name_file(path: Path | str) -> Iterator[None]:
         raise UserError(f"{path}: the file is missing") from error
     except RecursionError as error:
         raise UserError(f"{path}: nested too deeply") from error
-    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, pa.ArrowException, ParseError) as error:
         raise UserError(f"{path}: unreadable, truncated or damaged ({str(error).strip()})") from error
+
+
+def encoding_of(raw: bytes) -> str:
+    found = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1).best()
+    if found is None:
+        raise UserError("it is not text in UTF-8, UTF-16 or Windows' Western encoding")
+    return found.encoding
 
 
 def decode(raw: bytes) -> str:
     """Turn a file's bytes into text."""
-    found = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1).best()
-    if found is None:
-        raise UserError("it is not text in UTF-8, UTF-16 or Windows' Western encoding")
-    return str(found).removeprefix("\ufeff")
+    return raw.decode(encoding_of(raw)).removeprefix("\ufeff")
 
 
 def require_columns(found: Iterable[str], wanted: Iterable[str]) -> None:

@@ -42,8 +42,8 @@ class CityMap:
         if len(elements := lines.element[is_centre]):
             centres = Polylines(lines.xyz[is_centre.repeat(counts), :2], counts[is_centre])
             flags, links = road_map.elements.flags[elements], lane_links(road_map, elements)
-            pieces, lane = cut_lanes(centres, flags, links, spec)
-            self.lanes = replace(pieces, element=elements[lane])
+            pieces = cut_lanes(centres, flags, links, spec)
+            self.lanes = replace(pieces, element=elements[pieces.element])
         self._middles = self.lanes.xy[:, PIECE_POINTS // 2]
         self._line_boxes = lines.boxes()
 

@@ -97,11 +97,11 @@ class SddDownload(Download):
 
 def read_scales(path: Path) -> dict[str, float]:
     """Read each video's metres a pixel: the `Ratio` in its row of version A."""
-    from data.readers.tables import read_cells  # it needs pandas, which recognising a download does not
+    from data.readers.tables import cells_of  # it needs pandas, which recognising a download does not
 
     scales, names = {}, []
     with errors_name_file(path):
-        for line, *row in read_cells(decode(limits.read_bytes(path, limits.SCENE_BYTES)))[0].itertuples(name=None):
+        for line, *row in cells_of(decode(limits.read_bytes(path, limits.SCENE_BYTES))):
             cells = [cell.lower() for cell in row]
             if {"file", "version", "ratio"} <= set(cells):
                 names = cells

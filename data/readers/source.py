@@ -62,7 +62,8 @@ class Reader(Protocol):
 class CityReader(Reader, Protocol):
     """A reader of scenes that share a city's map, which the store then holds once.
 
-    It may also have `city_raster(city)`, which gives the city's `DrivableRaster`, or None.
+    It may also have `city_raster(city)`, which gives the city's `DrivableRaster`, or None. If cities share
+    a map, `map_owner(city)` gives them one name, and the store holds that map once.
     """
 
     def city_lanes(self, city: str) -> Lanes:

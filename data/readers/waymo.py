@@ -408,9 +408,9 @@ def lane_pieces(road_map: RoadMap, origin: np.ndarray, spec: Spec) -> Lanes:
     counts = np.diff(lines.offsets)
     centres = Polylines(lines.xyz[is_centre.repeat(counts), :2] - origin, counts[is_centre])
     elements = lines.element[is_centre]  # [lanes]: those that have points
-    pieces, lane = cut_lanes(centres, road_map.elements.flags[elements], lane_links(road_map, elements), spec)
-    signal = _piece_signals(road_map.signals, elements[lane], pieces.xy[:, 0] + origin)
-    return replace(pieces, xy=pieces.xy.astype(np.float32), signal=signal, element=elements[lane])
+    pieces = cut_lanes(centres, road_map.elements.flags[elements], lane_links(road_map, elements), spec)
+    signal = _piece_signals(road_map.signals, elements[pieces.element], pieces.xy[:, 0] + origin)
+    return replace(pieces, xy=pieces.xy.astype(np.float32), signal=signal, element=elements[pieces.element])
 
 
 def _piece_signals(signals: Signals, element: np.ndarray, start_xy: np.ndarray) -> np.ndarray:

@@ -1,17 +1,22 @@
-"""A recording's tracks as they were measured, with one row an observation, and how they are read from a table."""
+"""A recording's tracks as they were measured, with one row an observation, and how they are read from tables."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from data import limits
-from data.readers.tables import LENGTH_UNITS, Meaning, Table, TableColumn, cell_numbers, is_text, require_cells, texts
-from data.vocabulary import Kind, known_kind
-from utils.errors import UserError, some
+from data.readers.files import errors_name_file
+from data.readers.tables import TEXT, Meaning, Table, TableColumn, cell_numbers, letters, texts
+from data.recordings.layouts import Layout, layouts_of
+from data.recordings.projection import Projection
+from utils.errors import UserError, nearest, some
 
 # Columns of `Observations.values`.
 XY, HEADING, VELOCITY, Z, SIZE = slice(0, 2), 2, slice(3, 5), 5, slice(6, 9)
@@ -20,307 +25,332 @@ VALUE_NAMES = ("x", "y", "heading", "velocity_x", "velocity_y", "z", "length", "
 
 @dataclass(frozen=True)
 class Observations:
-    """A recording's rows, in order of track and then of time. `in_order` makes them."""
+    """The rows of one or more recordings, in order of recording, of track and of time. `in_order` makes them."""
 
     ids: np.ndarray  # [tracks] of str
-    track: np.ndarray  # [rows], an index into ids
-    time_s: np.ndarray  # [rows], from the recording's first observation
+    recording: np.ndarray  # [tracks] of str
+    track: np.ndarray  # [rows], an index into those
+    time_s: np.ndarray  # [rows], from the first observation
     clock_s: np.ndarray  # [rows], by the source's own clock
     values: np.ndarray  # [rows, VALUE_NAMES] in metres, seconds and radians. All but x and y may be NaN
-    type: np.ndarray | None  # [rows] of str
-
-    @cached_property
-    def frames_s(self) -> np.ndarray:
-        """The distinct times, rising."""
-        return np.unique(self.time_s)
+    type: pd.Categorical  # [rows]; "" where the source has none
+    kind: np.ndarray  # [rows] of Kind, which the check of physics sets
+    tick_s: float | None = 1.0  # one count of the source's clock. None if it counts steps, which are seconds till then
+    projection: Projection = Projection()  # by which longitudes and latitudes come to this frame
 
     @cached_property
     def gap_s(self) -> float:
-        """The usual time from an observation to the same track's next, or 0 if no track is seen twice."""
         return usual_gap(self.time_s, self.track)
 
+    @cached_property
+    def frames(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct times, rising; the source's clock at each; and each row's key of track and time, which rises."""
+        frames_s, rows, frame = np.unique(self.time_s, return_index=True, return_inverse=True)
+        return frames_s, self.clock_s[rows], self.track * len(frames_s) + frame
 
-def in_order(
-    ids: np.ndarray, time_s: np.ndarray, clock_s: np.ndarray, values: np.ndarray, types: np.ndarray | None
-) -> Observations:
-    """Sort rows, each with its track's id, into `Observations`. A row may be repeated, but not contradicted."""
-    distinct, track = np.unique(ids.astype(str), return_inverse=True)
-    order = np.lexsort((time_s, track))
-    track, time_s, values = track[order], time_s[order], values[order]
+    @cached_property
+    def is_given(self) -> np.ndarray:
+        return ~np.isnan(self.values).all(0)  # [VALUE_NAMES]
 
-    def observation(row: int) -> str:
-        return f"track {distinct[track[row]]} at {time_s[row]:g} s from the start"
+    @property
+    def has_untyped(self) -> bool:
+        return "" in self.type.categories
 
-    if (out_of_range := (np.abs(values) >= limits.COORDINATE_M).any(1) | np.isnan(values[:, XY]).any(1)).any():
-        raise UserError(f"{observation(out_of_range.argmax())} has a value that is not finite, or out of range")
-    is_repeat = np.append(False, (np.diff(track) == 0) & (np.diff(time_s) == 0))
-    repeats = np.flatnonzero(is_repeat)
-    agrees = np.isclose(values[repeats], values[repeats - 1], rtol=0, atol=0, equal_nan=True).all(1)
-    if not agrees.all():
-        raise UserError(
-            f"{observation(repeats[agrees.argmin()])} has two different rows. Was the clock rounded, or are these "
-            "several recordings?"
-        )
-    kept = ~is_repeat
-    types = None if types is None else types[order][kept]
-    return Observations(distinct.astype(object), track[kept], time_s[kept], clock_s[order][kept], values[kept], types)
+    def at_steps(self, step_s: float) -> "Observations":
+        """Give a clock that counts steps their length."""
+        if self.tick_s is not None:
+            return self
+        time_s, clock_s = self.time_s * step_s, self.clock_s * step_s
+        return replace(self, time_s=time_s, clock_s=clock_s, values=self.values.copy(), tick_s=step_s)
+
+    def take(self, rows: Any) -> "Observations":
+        """Keep some rows, and the tracks that they belong to."""
+        track, kept = pd.factorize(self.track[rows])
+        by_row = {name: getattr(self, name)[rows] for name in ("time_s", "clock_s", "values", "type", "kind")}
+        return replace(self, ids=self.ids[kept], recording=self.recording[kept], track=track, **by_row)
+
+
+def in_order(rows: pd.DataFrame, **details: Any) -> Observations:
+    """Sort rows of `recording`, `track_id`, `type`, `time` and values. One may be repeated, but not contradicted."""
+    tracks = rows.groupby(["recording", "track_id"])
+    names, track, clock_s = tracks.size().index.to_frame(), tracks.ngroup().to_numpy(), rows["time"].to_numpy()
+    order = np.lexsort((clock_s, track))
+    track, clock_s, values = track[order], clock_s[order], np.full((len(rows), len(VALUE_NAMES)), np.nan)
+    for name in rows.columns.intersection(VALUE_NAMES):
+        values[:, VALUE_NAMES.index(name)] = rows.pop(name).to_numpy()[order]
+    time_s = (clock_s - clock_s.min()).round(6)  # seconds since 1970 are no finer
+    ids, recording = names["track_id"].to_numpy(object), names["recording"].to_numpy(object)
+
+    def refuse(wrong: np.ndarray, fault: str) -> None:
+        if len(wrong):
+            raise UserError(f"track {ids[track[wrong[0]]]} at {time_s[wrong[0]]:g} s from the start has {fault}")
+
+    is_sane = ~((values > limits.COORDINATE_M) | (values < -limits.COORDINATE_M)).any(1) & ~np.isnan(values[:, 0])
+    refuse(np.flatnonzero(~is_sane), "a value that is not finite, or out of range")
+    is_new = np.append(True, (np.diff(track) != 0) | (np.diff(time_s) != 0))
+    again = np.flatnonzero(~is_new)
+    agrees = np.isclose(values[again], values[again - 1], rtol=0, atol=0, equal_nan=True).all(1)
+    refuse(again[~agrees], "two different rows. Was the clock rounded? Or name its recordings: --columns recording=")
+    types, kind = pd.Categorical(rows["type"])[order], np.zeros(len(rows), np.uint8)
+    observations = Observations(ids, recording, track, time_s, clock_s, values, types, kind, **details)
+    return observations.take(is_new) if len(again) else observations
 
 
 def usual_gap(times: np.ndarray, track: np.ndarray) -> float:
-    """Return the median of each track's own median gap, so that one track at a high rate does not decide it."""
+    """Return the median of each track's own median gap, or 0. So one track at a high rate does not decide it."""
     order = np.lexsort((times, track))
     gaps, owner = np.diff(times[order]), track[order]
     counts = (np.diff(owner) == 0) & (gaps > 0)
-    gaps, owner = gaps[counts], owner[1:][counts]
-    if not len(gaps):
-        return 0.0
-    _, first, count = np.unique(owner, return_index=True, return_counts=True)
-    return float(np.median(gaps[np.lexsort((gaps, owner))][first + (count - 1) // 2]))
+    return float(pd.Series(gaps[counts]).groupby(owner[1:][counts]).median().median()) if counts.any() else 0.0
+
+
+# --- What columns may be called ---
+
+
+_LENGTHS = {"m": 1.0, "meters": 1.0, "metres": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0, "ft": 0.3048}
+_SPEEDS = {"ms": 1.0, "mps": 1.0, "kmh": 1 / 3.6, "kph": 1 / 3.6, "mph": 0.44704, "fts": 0.3048}
+_ANGLES = {"rad": 1.0, "radians": 1.0, "deg": math.pi / 180, "degrees": math.pi / 180, "compass": -math.pi / 180}
+_TICKS_S = {"s sec secs seconds": 1.0, "ms msec millis milliseconds": 1e-3, "us usec micros microseconds": 1e-6}
+_TICKS_S |= {"ns nsec nanos nanoseconds": 1e-9}
+_TIMES = {name: size for names, size in _TICKS_S.items() for name in names.split()} | {"min": 60.0}
+_AXIS = "{0} position_{0} > pos_{0} center_{0} centre_{0} {0}_position {0}_pos {0}_center {0}_centre > {1}"
+PLACE = {
+    "x": Meaning(_AXIS.format("x", "easting east utm_x"), _LENGTHS),
+    "y": Meaning(_AXIS.format("y", "northing north utm_y"), _LENGTHS),
+    "z": Meaning(_AXIS.format("z", ""), _LENGTHS),
+    "longitude": Meaning("longitude lon lng", {"deg": 1.0, "degrees": 1.0}),
+    "latitude": Meaning("latitude lat", {"deg": 1.0, "degrees": 1.0}),
+}
+MEANINGS = PLACE | {
+    "track_id": Meaning("track_id > track_uuid > object_id agent_id vehicle_id actor_id pedestrian_id track > id uuid"),
+    "time": Meaning("timestamp time t stamp datetime global_time", _TIMES),
+    "step": Meaning("timestep > step", _TIMES),
+    "frame": Meaning("frame > frame_id > frame_index > frame_number > frame_no > tick", _TIMES),
+    "heading": Meaning("heading > yaw > psi theta orientation", _ANGLES),
+    **{f"velocity_{a}": Meaning(f"velocity_{a} > v{a} vel_{a} {a}_velocity {a}_vel", _SPEEDS) for a in "xy"},
+    **{name: Meaning(name, _LENGTHS) for name in VALUE_NAMES[SIZE]},
+    "type": Meaning("object_type > agent_type > type class category kind > label"),
+    "recording": Meaning("recording_id > scenario_id > scene_id > case_id > log_id"),
+    **{f"{axis}_max": Meaning("", _LENGTHS) for axis in "xy"},  # a box's other corner
+    "lost": Meaning(),  # set where a road user is not seen
+}
+_CLOCKS, _TEXTS = ("time", "step", "frame"), ["recording", "track_id", "type"]
+
+
+def positions_in(columns: dict[str, TableColumn], stated: Mapping[str, str]) -> bool:
+    """Keep either x and y, or longitudes and latitudes in their place. Returns whether it is the latter."""
+    in_degrees = {axis: columns.pop(key) for axis, key in (("x", "longitude"), ("y", "latitude")) if key in columns}
+    if is_geographic := len(in_degrees) == 2 and ("x" not in columns or "longitude" in stated):
+        columns |= in_degrees
+    return is_geographic
+
+
+# --- From the tables of one recording ---
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What one layout gives of one file."""
+
+    file: str
+    layout: Layout
+    columns: dict[str, TableColumn]  # without their cells
+    unread: list[str]  # the names of the others
+    is_geographic: bool
+    rows: pd.DataFrame
+
+
+def read_observations(files: Mapping[str, Iterable[Table]], given: Layout) -> tuple[Observations, Layout, list[str]]:
+    """Read the tables of one recording, by file. Also returns their layout, and lines on how each was read."""
+    if wrong := [key for key in given.columns if key not in MEANINGS]:
+        raise UserError(f"--columns: {wrong[0]} is nothing that a column holds. {nearest(wrong[0], MEANINGS)}")
+    parts: list[_Part] = []
+    for file, tables in files.items():
+        with errors_name_file(file) if len(files) > 1 else nullcontext():
+            parts += _parts(file, tables, given, may_be_facts=len(files) > 1)
+    for key, text in given.columns.items():
+        key = {"longitude": "x", "latitude": "y"}.get(key, key)
+        names = {letters(part.columns[key].name) for part in parts if key in part.columns}
+        is_numbered = text[:1].isdigit() and names
+        if text and not is_numbered and not names & {letters(text), letters(text.rsplit(":", 1)[0])}:
+            raise UserError(f"it has no column {text.rsplit(':', 1)[0]}, which --columns names")
+    tracks = [part for part in parts if "x" in part.columns and len(part.rows)]
+    if not tracks:
+        raise UserError("it has no rows with a position")
+    projection = Projection.around(tracks[0].rows[["x", "y"]]) if tracks[0].is_geographic else Projection()
+    ticks_s = [
+        _finish(part, [other.rows for other in parts if "x" not in other.columns], projection) for part in tracks
+    ]
+    if len({tick_s is None for tick_s in ticks_s}) > 1:
+        raise UserError("one clock counts steps, and another does not. Give the steps' rate with --clock_hz")
+    lines = [_described(part, tick_s) for part, tick_s in zip(tracks, ticks_s, strict=True)]
+    rows, layout = _joined(tracks), tracks[0].layout
+    del parts, tracks  # a long recording is held only once
+    return in_order(rows, tick_s=ticks_s[0], projection=projection), layout, lines
+
+
+def _parts(file: str, tables: Iterable[Table], given: Layout, may_be_facts: bool) -> Iterator[_Part]:
+    """Read a file's columns under our names. One without positions may hold facts on each track, such as its type."""
+    chunks = defaultdict(list)
+    for table in tables:
+        for layout in layouts_of(table, given):
+            columns = table.find(MEANINGS, layout.columns)
+            is_geographic = positions_in(columns, layout.columns)
+            needed = ["track_id"] if may_be_facts and "x" not in columns else ["track_id", "x", "y"]
+            needed += ["time"] if "x" in columns and not columns.keys() & _CLOCKS else []
+            if absent := [
+                key for key in needed if key not in columns and (key, layout.columns.get(key)) != ("track_id", "")
+            ]:
+                raise UserError(
+                    f"no column for {some(absent)} among {some(table.frame, 20)}. Say which it is, as in --columns "
+                    f"{absent[0]}=NAME{'; or track_id= if the file is one track' * ('track_id' in absent)}"
+                )
+            rows = _typed(table, columns, {"recording": "", "track_id": file.rsplit(".", 1)[0], "type": ""})
+            columns = {key: column._replace(cells=None) for key, column in columns.items()}
+            unread = [name for name in map(str, table.frame) if name not in {one.name for one in columns.values()}]
+            chunks[layout.name].append(_Part(file, layout, columns, unread, is_geographic, rows))
+    return (replace(one[0], rows=pd.concat([part.rows for part in one], ignore_index=True)) for one in chunks.values())
+
+
+def _typed(table: Table, columns: Mapping[str, TableColumn], defaults: Mapping[str, str]) -> pd.DataFrame:
+    """Return the rows that have a position, as numbers and text. The best of the clocks is named `time`."""
+    clocks = [columns[key] for key in _CLOCKS if key in columns]
+    clock = clocks[0] if clocks else None
+    found = {key: texts(columns[key]) if key in columns else defaults[key] for key in _TEXTS}
+    numeric = {key: column for key, column in columns.items() if key not in (*_TEXTS, *_CLOCKS, "lost")}
+    if clock is not None and (clock.cells.dtype.kind in "mM" or clock.cells[:100].astype(TEXT).str.contains(":").any()):
+        found["time"] = texts(clock).replace("", None) if clock.cells.dtype.kind == "O" else clock.cells
+    elif clock is not None:
+        numeric |= {"time": clock._replace(size=1.0), **({"frame": clocks[-1]} if clocks[1:] else {})}
+    found |= cell_numbers(table, numeric, spare=("frame", "z", *VALUE_NAMES[SIZE]))  # these may mean something else
+    rows = pd.DataFrame(found, table.frame.index).astype(dict.fromkeys(_TEXTS, TEXT))
+    if "type" in columns:
+        rows["type"] = rows["type"].replace("", "unknown")
+    if "x" not in columns or clock is None:
+        return rows
+    is_seen = rows["x"].notna() | rows["y"].notna()
+    if "lost" in columns:
+        is_seen &= texts(columns["lost"]).str.fullmatch(r"(?i)|0\.?0*|false|no").astype(bool)
+    for key, column in (("x", columns["x"]), ("y", columns["y"]), ("time", clock)):
+        table.refuse(is_seen & rows[key].isna(), column, ". Is the file truncated?")
+    if "track_id" in columns:
+        table.refuse(is_seen & (rows["track_id"] == ""), columns["track_id"], ", so the row lacks its track_id")
+    return rows[is_seen]
+
+
+def _finish(part: _Part, facts: Sequence[pd.DataFrame], projection: Projection) -> float | None:
+    """Bring a part's rows to metres, seconds and our types, in place. Returns the seconds of its clock's count."""
+    rows, layout = part.rows, part.layout
+    for frame in (rows, *facts):
+        for key in _TEXTS:
+            if pd.Series(frame[key].unique()).str.fullmatch(r"\d+\.0+|\d\.\d+e\+\d+").all():  # saved as floats
+                frame[key] = frame[key].astype(float).map("{:.15g}".format).astype(TEXT)
+    for frame in facts:
+        for key in ("type", "length", "width"):
+            if key not in part.columns and key in frame and (key != "type" or frame[key].ne("").any()):
+                rows[key] = rows["track_id"].map(frame.groupby("track_id")[key].first())
+    ours = {name.lower(): kind for name, kind in layout.types.items()}
+    names = {name: ours.get(name.lower(), ours.get("*", name)) for name in rows["type"].dropna().unique()}
+    rows["type"] = rows["type"].astype("category").map(names).astype(TEXT).fillna("unknown")
+    if layout.needs_types and "" in names.values():
+        raise UserError(f"{layout.name} has its types in NN_tracksMeta.csv, which is missing. Or give --types '*=car'")
+    x, y = part.columns["x"], part.columns["y"]
+    if abs(x.size) != abs(y.size) and not (x.unit and y.unit):
+        raise UserError(f"only one of {x.name} and {y.name} has a unit. Give both with --columns")
+    for axis in "xy":
+        rows[axis] = (rows[axis] + rows.pop(f"{axis}_max")) / 2 if f"{axis}_max" in rows else rows[axis]
+    if "heading" in part.columns and part.columns["heading"].unit == "compass":
+        rows["heading"] += math.pi / 2
+    if part.is_geographic:
+        rows.drop(rows.index[rows["x"].eq(0) & rows["y"].eq(0)], inplace=True)  # a receiver without a fix
+        rows[["x", "y"]] = projection.to_metres(rows[["x", "y"]].to_numpy())
+    tick_s = _tick_s(part) if rows["time"].dtype.kind == "f" else 1.0
+    rows["time"] = seconds_of(rows["time"], tick_s)
+    if "frame" in rows and layout.has_periods:
+        period = (rows["time"] - 0.1 * rows["frame"]).round(1).groupby(rows["recording"]).rank("dense").astype(int)
+        rows["recording"] += period.map("_{}".format) if period.max() > 1 else ""
+    elif "frame" in rows:
+        starts = rows.groupby(["recording", "track_id"])[["time", "frame"]].min()
+        if starts["time"].nunique() == 1 < starts["frame"].nunique():
+            name = part.columns.get("frame") or part.columns["step"]
+            raise UserError(f"its time starts again for each track. Give --columns time={name.name} and --clock_hz")
+    return tick_s
+
+
+def _joined(parts: Sequence[_Part]) -> pd.DataFrame:
+    """Stack the parts. If two use one id at one time, each id that they share gets its part's number in front."""
+    if len(parts) > 1:
+        spans = pd.concat([part.rows.groupby(["recording", "track_id"])["time"].agg(["min", "max"]) for part in parts])
+        shared = spans[spans.index.duplicated(keep=False)].groupby(level=[0, 1]).agg({"min": "max", "max": "min"})
+        for number, part in enumerate(parts if (shared["min"] < shared["max"]).any() else [], 1):
+            ids = part.rows["track_id"]
+            part.rows["track_id"] = ids.mask(ids.isin(shared.index.get_level_values(1)), f"{number}/" + ids)
+    return pd.concat([part.rows for part in parts], ignore_index=True)
+
+
+def _described(part: _Part, tick_s: float | None) -> str:
+    said = {key: column.name + f":{column.unit}" * bool(column.unit) for key, column in part.columns.items()}
+    clock = [said.pop(key) for key in _CLOCKS if key in said][0]
+    columns = " ".join(f"{key}={name}" for key, name in said.items()) + ", in degrees" * part.is_geographic
+    counts = {None: "the data set's steps"} | {size: names.split()[-1] for names, size in _TICKS_S.items()}
+    lines = [f"{part.file} is read{f' as {part.layout.name}' * bool(part.layout.name)}: {columns}"]
+    lines.append(f"its clock, {clock}, counts {counts.get(tick_s) or f'{1 / (tick_s or 1):g} a second'}")
+    return "; ".join(lines + [f"not read: {some(filter(None, part.unread))}"] * any(part.unread))
 
 
 # --- A table's clock, in any unit, as seconds ---
 
 
-_UNITS_S = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
-_SHORT_NAMES = {
-    "seconds": "s sec secs",
-    "milliseconds": "ms msec millis",
-    "microseconds": "us usec micros",
-    "nanoseconds": "ns nsec nanos",
-}
-_STEPS = ("timestep", "step")
-_FRAMES = ("frame", "frame_id", "frame_index", "frame_number", "frame_no", "tick")
-CLOCK = Meaning(
-    f"timestamp time t stamp datetime global_time > {' '.join(_STEPS)} > {' '.join(_FRAMES)}",
-    {name: size for unit, size in _UNITS_S.items() for name in (unit, *_SHORT_NAMES[unit].split())} | {"min": 60.0},
-)
 _USUAL_GAPS_S = (0.0025, 2.0)  # less than a thousandfold, so that only one unit can fit
-_SPARSEST_STEPS = 20  # whole steps that are usually further apart are taken for a clock
-_WAY_OUT = "Put its unit in its name, as in time_ms, or say how much it counts in a second with --clock_hz"
+_SPARSEST_STEPS, _SPARSEST_FRAMES = 5, 20  # whole numbers that are usually further apart are taken for a time
 
 
-class Clock(NamedTuple):
-    time_s: np.ndarray  # [rows], from the earliest
-    clock_s: np.ndarray  # [rows], from the clock's own zero
-    notes: list[str]
+def _tick_s(part: _Part) -> float | None:
+    """Return the seconds of one count of a clock of numbers, or None if it counts the data set's steps."""
+    key = next(key for key in _CLOCKS if key in part.columns)
+    column, clock_hz, ticks = part.columns[key], part.layout.clock_hz, part.rows["time"].to_numpy()
+    if column.unit and clock_hz is not None and not math.isclose(column.size * clock_hz, 1):
+        raise UserError(f"{column.name} counts {1 / column.size:g} a second, and --clock_hz says {clock_hz:g}")
+    if column.unit or clock_hz is not None:
+        return column.size if clock_hz is None else 1 / clock_hz
+    gap = usual_gap(ticks, part.rows.groupby(["recording", "track_id"]).ngroup().to_numpy())
+    if (ticks == np.floor(ticks)).all():
+        if key == "step" and gap <= _SPARSEST_STEPS:
+            return None
+        if key == "frame" or gap <= (2 if key == "time" and key not in part.layout.columns else _SPARSEST_FRAMES):
+            what = "counts frames" if key == "frame" else f"usually moves by {gap:g}, which may be seconds or frames"
+            raise UserError(f"{column.name} {what}. Say how much it counts in a second with --clock_hz")
+    for tick_s in _TICKS_S.values():
+        if not gap or _USUAL_GAPS_S[0] <= gap * tick_s <= _USUAL_GAPS_S[1]:
+            return tick_s
+    raise UserError(f"{column.name} usually moves by {gap:g}, which is no usual rate in any unit. Give --clock_hz")
 
 
-def holds_dates(column: TableColumn) -> bool:
-    """Whether a column holds dates, times of day or durations."""
-    return column.cells.dtype.kind in "mM" or (is_text(column) and any(":" in text for text in texts(column)[:100]))
+def seconds_of(clock: pd.Series, tick_s: float | None) -> np.ndarray:
+    """Convert numbers, dates, times of day or durations to seconds, [rows]."""
+    if clock.dtype.kind in "iuf":
+        return clock.to_numpy(np.float64) * (tick_s or 1)
+    place, distinct = pd.factorize(clock)
+    times = pd.Series(distinct) if clock.dtype.kind in "mM" else _dates(pd.Series(distinct, dtype=str))
+    start = pd.Timedelta(0) if times.dtype.kind == "m" else pd.Timestamp(0, tz=times.dt.tz)
+    return (times - start).dt.total_seconds().to_numpy(np.float64)[place]
 
 
-def clock_from_dates(table: Table, column: TableColumn) -> Clock:
-    times = column.cells
-    if is_text(column):
-        text = pd.Series(texts(column), times.index, str).str.replace(",", ".")
-        if text.str.match(r"\d+:").any():
-            times = pd.to_timedelta(text.str.replace(r"^(\d+:\d+\.\d+)$", r"0:\1", regex=True), errors="coerce")
-        else:
-            times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    if times.isna().any():
-        row = times.isna().idxmax()
-        raise UserError(f"{table.place(row)}: {column.name} is {column.cells[row]!r}, not as in 2024-05-31 14:02:07.25")
-    first = times.min()
-    time_s = ((times - first) / pd.Timedelta(seconds=1)).to_numpy(np.float64)
-    return Clock(time_s, time_s + (first.total_seconds() if times.dtype.kind == "m" else first.timestamp()), [])
-
-
-def clock_from_numbers(
-    column: TableColumn, ticks: np.ndarray, track: np.ndarray, clock_hz: float | None, step_s: float | None
-) -> Clock:
-    """Convert `ticks`, as the table has them, to seconds. `step_s` is the model's step, if it is known."""
-    tick_s, notes = column.unit, []
-    if clock_hz is not None:
-        if tick_s is not None and not np.isclose(tick_s * clock_hz, 1):
-            raise UserError(f"{column.name} counts {1 / tick_s:g} a second, and --clock_hz says {clock_hz:g}")
-        tick_s = 1 / clock_hz
-    if tick_s is None:
-        unit, tick_s = _likely_unit(column, ticks, usual_gap(ticks, track), step_s)
-        notes.append(f"{column.name} is taken to count {unit}. If it does not, give --clock_hz")
-    return Clock((ticks - ticks.min()) * tick_s, ticks * tick_s, notes)
-
-
-def _likely_unit(column: TableColumn, ticks: np.ndarray, gap: float, step_s: float | None) -> tuple[str, float]:
-    """Return the name and the seconds of the unit in which `gap`, the clock's usual move, is a likely one."""
-    is_whole = bool((ticks == np.floor(ticks)).all())
-    if is_whole and column.alias in _STEPS and gap == 1 and step_s is not None:
-        return f"the data set's steps of {step_s:g} s", step_s
-    if is_whole and (column.alias in _FRAMES or (column.alias in _STEPS and gap <= _SPARSEST_STEPS)):
-        raise UserError(f"{column.name} counts frames. Say how many there are in a second with --clock_hz")
-    if is_whole and gap in (1, 2):
-        raise UserError(f"{column.name} usually moves by {gap:g}, which may be seconds or frames. {_WAY_OUT}")
-    least_s, most_s = _USUAL_GAPS_S
-    for unit, unit_s in _UNITS_S.items():
-        if least_s <= gap * unit_s <= most_s:
-            return unit, unit_s
-    raise UserError(f"{column.name} usually moves by {gap:g}, which is no usual rate in any unit. {_WAY_OUT}")
-
-
-# --- A user's table of tracks ---
-
-
-_SPEED_UNITS = {"ms": 1.0, "mps": 1.0, "kmh": 1 / 3.6, "kph": 1 / 3.6, "mph": 0.44704, "fts": 0.3048}
-_ANGLE_UNITS = {"rad": 1.0, "radians": 1.0, "deg": math.pi / 180, "degrees": math.pi / 180}
-
-
-def position(axis: str, others: str = "") -> Meaning:
-    before = [f"{word}_{axis}" for word in ("position", "pos", "center", "centre")]
-    after = [f"{axis}_{word}" for word in ("position", "pos", "center", "centre")]
-    return Meaning(" ".join([axis, *before, *after, ">", others]), LENGTH_UNITS)
-
-
-def _velocity(axis: str) -> Meaning:
-    return Meaning(f"velocity_{axis} v{axis} vel_{axis} {axis}_velocity {axis}_vel", _SPEED_UNITS)
-
-
-MEANINGS = {
-    "track_id": Meaning("track_id track_uuid > object_id agent_id vehicle_id actor_id pedestrian_id track > id uuid"),
-    "time": CLOCK,
-    "x": position("x", "easting east utm_x"),
-    "y": position("y", "northing north utm_y"),
-    "heading": Meaning("heading > yaw psi theta orientation", _ANGLE_UNITS),
-    "velocity_x": _velocity("x"),
-    "velocity_y": _velocity("y"),
-    "z": position("z"),
-    "length": Meaning("length", LENGTH_UNITS),
-    "width": Meaning("width", LENGTH_UNITS),
-    "height": Meaning("height", LENGTH_UNITS),
-    "type": Meaning("object_type agent_type > type class category kind > label"),
-    "recording": Meaning("recording_id > scenario_id scene_id case_id log_id"),
-    "longitude": Meaning("longitude lon lng", _ANGLE_UNITS),
-}
-
-
-def read_observations(table: Table, clock_hz: float | None, step_s: float | None) -> tuple[Observations, list[str]]:
-    """Read a table of tracks. Also returns notes on how it was read."""
-    columns = _columns(table)
-    notes = table.unread(columns)
-    ids = texts(columns["track_id"])
-    require_cells(table, ids != "", columns["track_id"])
-
-    # One call reads all the numbers, since they share their decimal mark.
-    time = columns["time"]
-    numeric = {name: columns[name] for name in VALUE_NAMES if name in columns}
-    found = cell_numbers(table, numeric if holds_dates(time) else numeric | {"time": time._replace(unit=None)})
-    if "time" in found:
-        require_cells(table, np.isfinite(found["time"]), time)
-        track = np.unique(ids.astype(str), return_inverse=True)[1]
-        clock = clock_from_numbers(time, found["time"], track, clock_hz, step_s)
+def _dates(given: pd.Series) -> pd.Series:
+    """Parse dates or times of day. Day or month comes first, whichever makes the recording the shorter."""
+    text = given.str.replace(r"(?<=:\d\d),(?=\d)", ".", regex=True)
+    if text.str.fullmatch(r"(\d+ days )?[\d:.]+").all():
+        times = pd.to_timedelta(text.str.replace(r"^(\d+:\d+\.\d+)$", r"0:\1", regex=True), errors="coerce")
+        hour = times // pd.Timedelta(hours=1)
+        passes_midnight = hour.min() == 0 and hour.max() == 23 and not hour.eq(12).any()
+        times += pd.to_timedelta(((hour < 12) & passes_midnight).astype(int), "D")
     else:
-        clock = clock_from_dates(table, time)
-    values = np.column_stack([found.get(name, np.full(len(ids), np.nan)) for name in VALUE_NAMES])
-
-    is_seen = ~np.isnan(values[:, XY]).all(1)
-    for name in ("x", "y"):
-        require_cells(table, ~is_seen | np.isfinite(found[name]), columns[name])
-    if not is_seen.any():
-        raise UserError("no row has a position")
-    if not is_seen.all():
-        first = table.place(table.frame.index[is_seen.argmin()])
-        notes.append(f"{np.count_nonzero(~is_seen)} rows have no position, and count as not seen. The first is {first}")
-    refuse_degrees(values[is_seen, XY], "its positions")
-
-    types = texts(columns["type"])[is_seen] if "type" in columns else None
-    time_s = clock.time_s[is_seen] - clock.time_s[is_seen].min()
-    observations = in_order(ids[is_seen], time_s, clock.clock_s[is_seen], values[is_seen], types)
-    if "heading" in columns and columns["heading"].unit is None and heading_is_in_degrees(observations):
-        notes.append(f"{columns['heading'].name} is taken to be in degrees. If it is not, name it heading_rad")
-        values = observations.values.copy()
-        values[:, HEADING] = np.radians(values[:, HEADING])
-        observations = replace(observations, values=values)
-    return observations, notes + clock.notes + doubts(observations)
-
-
-def _columns(table: Table) -> dict[str, TableColumn]:
-    columns = table.columns(MEANINGS, required=())
-    if columns.pop("longitude", None) is not None and "x" not in columns:
-        raise UserError("it has longitudes, and no x. Project the positions to metres first, for instance to UTM")
-    table.columns(MEANINGS, required=("track_id", "time", "x", "y"))
-    if table.frame.empty:
-        raise UserError("it has no rows")
-    if "recording" in columns and len(names := dict.fromkeys(texts(columns["recording"]))) > 1:
-        name = columns["recording"].name
-        raise UserError(f"its column {name} names {len(names)} recordings: {some(names, 3)}. Give each its own file")
-    return columns
-
-
-# --- Signs that a table's numbers are not in the units or the frame that they seem to be in ---
-
-
-_DEGREES_WIDE = 0.2  # about 20 km. In metres it would be no room for traffic
-_MOVING_M_S = 1.0
-_TOP_SPEED_M_S = 70.0
-_LARGEST_HEADING_RAD = 4 * np.pi  # which leaves room for headings that were unwrapped
-_ASKEW_RAD = np.radians(30)
-_NEAR_THE_MAP_M = 200.0
-
-
-def refuse_degrees(xy: np.ndarray, what: str) -> None:
-    """Refuse points, [points, 2], that look like longitudes and latitudes."""
-    is_on_earth = np.abs(xy).max() <= 180 and np.abs(xy).max() > 1
-    if is_on_earth and 0 < np.ptp(xy, axis=0).max() < _DEGREES_WIDE:
-        raise UserError(f"{what} seem to be longitudes and latitudes. Project them to metres, for instance to UTM")
-
-
-def refuse_other_frame(observations: Observations, lanes_xy: np.ndarray) -> None:
-    """Refuse tracks that lie far from the lanes' points, [points, 2]."""
-    tracks_xy = observations.values[:, XY]
-    apart_m = np.maximum(lanes_xy.min(0) - tracks_xy.max(0), tracks_xy.min(0) - lanes_xy.max(0)).max()
-    if apart_m > _NEAR_THE_MAP_M:
-        raise UserError(f"its tracks lie {apart_m:,.0f} m from the lanes. Give both in the same frame, in metres")
-
-
-def heading_is_in_degrees(observations: Observations) -> bool:
-    """Whether the heading is too large for radians, or follows the tracks only if it is read as degrees."""
-    heading = observations.values[:, HEADING]
-    if _askew_rad(observations, heading) < _ASKEW_RAD:
-        return False
-    largest = np.abs(np.nan_to_num(heading)).max()
-    return largest > _LARGEST_HEADING_RAD or (
-        largest > np.pi and _askew_rad(observations, np.radians(heading)) < _ASKEW_RAD
-    )
-
-
-def doubts(observations: Observations) -> list[str]:
-    """Return notes on what may be right, but seldom is."""
-    notes = []
-    speeds = np.abs(_moves(observations)[1])
-    if len(speeds) and (usual := np.median(speeds)) > _TOP_SPEED_M_S:
-        notes.append(
-            f"its tracks usually move at {usual:,.0f} m/s. Are x and y in metres, and is the clock read right?"
-        )
-    if (askew := _askew_rad(observations, observations.values[:, HEADING])) > _ASKEW_RAD:
-        notes.append(
-            f"its headings usually point {np.degrees(askew):.0f} degrees from the way that the tracks move. They must "
-            "turn anticlockwise from the x axis"
-        )
-    if len(seen_once := observations.ids[np.bincount(observations.track) == 1]):
-        notes.append(f"the tracks {some(map(repr, seen_once))} have one row each. Is an id misspelt, or a row a total?")
-    return notes + unknown_types(observations)
-
-
-def unknown_types(observations: Observations) -> list[str]:
-    """Return a note on the types that we have not met, if there are any."""
-    names = set() if observations.type is None else set(observations.type.tolist())
-    if strange := sorted(name for name in names if known_kind(name) is None):
-        kinds = ", ".join(kind.name.lower() for kind in Kind)
-        return [f"the types {some(map(repr, strange))} count as static objects. Rename them to one of: {kinds}"]
-    return []
-
-
-def _moves(observations: Observations) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows from which a track moves on, and its velocity there as a complex number."""
-    rows = np.flatnonzero(np.diff(observations.track) == 0)
-    xy = observations.values[:, XY] @ np.array([1, 1j])
-    velocity = (xy[rows + 1] - xy[rows]) / (observations.time_s[rows + 1] - observations.time_s[rows])
-    is_moving = np.abs(velocity) > _MOVING_M_S
-    return rows[is_moving], velocity[is_moving]
-
-
-def _askew_rad(observations: Observations, heading: np.ndarray) -> float:
-    """Return the median angle between these headings, [rows], and the way of the tracks that move, or NaN."""
-    rows, velocity = _moves(observations)
-    angles = np.abs(np.angle(velocity * np.exp(-1j * heading[rows])))
-    angles = angles[np.isfinite(angles)]
-    return float(np.median(angles)) if len(angles) else np.nan
+        orders = [False, True] if text.str.match(r"\d\d?\D").any() else [False]
+        found = [pd.to_datetime(text, format="mixed", dayfirst=first, utc=True, errors="coerce") for first in orders]
+        spans = [one.max() - one.min() for one in found]
+        times = found[int(spans[-1] < spans[0])]
+        if spans[0] == spans[-1] and not found[0].equals(found[-1]):  # only the date is in doubt, so it is left out
+            times -= times.min().normalize()
+    if times.isna().any():
+        raise UserError(f"its clock has {given[times.isna().idxmax()]!r}, not as in 2024-05-31 14:02:07.25")
+    return times

@@ -10,7 +10,7 @@ import numpy as np
 
 from data.map_builder import CORE_RANGE_M
 from data.readers.tracks import TrackRows, build_tracks, heading_from, velocity_from, with_core
-from data.recordings.lanes import PreparedMap, Roads
+from data.recordings.lanes import PreparedMap
 from data.recordings.observations import HEADING, SIZE, VELOCITY, XY, Observations, Z
 from data.scene import Scene, Tracks, seen_throughout
 from data.spec import Spec
@@ -25,15 +25,11 @@ _MOST_STEPS = 10**7
 class Windows:
     """A recording at a data set's rate, with steps counted from its start. No scene's past uses a later row."""
 
-    def __init__(self, recording_id: str, observations: Observations, roads: Roads, spec: Spec) -> None:
-        self.id, self.spec, self.map = recording_id, spec, PreparedMap(roads, spec)
+    def __init__(self, recording_id: str, observations: Observations, prepared: PreparedMap, spec: Spec) -> None:
+        self.id, self.spec, self.map = recording_id, spec, prepared
         self._observations = observations
         self._resampler = Resampler(observations, spec.step_s)
-        self._presents_s = _presents(observations.frames_s, spec.step_s, self._resampler.reach_s)  # [steps]
-        _, rows = np.unique(observations.time_s, return_index=True)
-        self._clock_ahead_s = (observations.clock_s - observations.time_s)[rows]  # [frames]
-        self._is_given = ~np.isnan(observations.values).all(0)  # [VALUE_NAMES]
-        self._kind, self._ego = _kinds_and_ego(observations, spec)
+        self._presents_s, self._on_frames = _presents(observations.frames[0], spec.step_s, self._resampler.reach_s)
 
     def __len__(self) -> int:
         return len(self._presents_s)
@@ -43,12 +39,19 @@ class Windows:
         """How many steps apart two presents may lie, and their scenes still be made from a row that they share."""
         return self.spec.steps + 2 * math.ceil(self._resampler.bridged_s / self.spec.step_s)
 
-    def whole_steps(self, stride: int) -> range:
-        """Return the presents of the scenes whose past and future both lie within the recording."""
-        return range(self.spec.obs_len - 1, len(self) - self.spec.pred_len, stride)
+    def whole_steps(self, stride: int) -> list[int]:
+        """Return the presents of the scenes that lie within the recording. A slow one's wait for its next frame."""
+        end = len(self) - self.spec.pred_len
+        steps = np.append(self._on_frames, end)
+        steps = np.unique(
+            steps[np.minimum(self._on_frames.searchsorted(range(self.spec.obs_len - 1, end, stride)), len(steps) - 1)]
+        )
+        return steps[steps < end].tolist()
 
     def has_agents(self, now: int) -> bool:
-        return len(self._resampler.at(self._presents_s[[now]], 0).track) > 0
+        """Whether anyone who could be scored is seen at a step."""
+        found = self._resampler.at(self._presents_s[[now]], 0)
+        return bool(may_be_scored(self._observations.kind[found.observation], self.spec).any())
 
     def scene(self, now: int) -> Scene:
         """Cut the scene whose present is step `now`. Its steps that lie outside the recording are not valid."""
@@ -60,7 +63,14 @@ class Windows:
         found = self._resampler.at(times_s, spec.obs_len - 1)
         if not found.valid[:, spec.obs_len - 1].any():
             raise nobody
-        origin, tracks = build_tracks(self._rows(found), spec.horizon)
+        observations = self._observations
+        latest = found.observation[:, spec.obs_len - 1]
+        is_target = may_be_scored(observations.kind[latest], spec)
+        role = np.full(len(latest), Role.UNSCORED)
+        role[_choose_focal(found, is_target, _is_ego(observations, found), spec.obs_len)] = Role.FOCAL
+        origin, tracks = build_tracks(track_rows(observations, found, role, spec), spec.horizon)
+        frames_s, clock_s, _ = observations.frames
+        near = slice(max(frames_s.searchsorted(times_s[0]) - 1, 0), frames_s.searchsorted(times_s[-1]) + 1)
         last_xy = tracks.last_seen(spec.obs_len)
         tracks = with_core(tracks, np.hypot(*last_xy.T) < CORE_RANGE_M, spec.obs_len)
         return Scene(
@@ -68,31 +78,39 @@ class Windows:
             data_ver=spec.name,
             city=self.id,
             origin=origin,
-            tracks=_with_scored(tracks, spec.obs_len),
+            tracks=_with_scored(tracks, set(observations.ids[found.track[is_target]]), spec.obs_len),
             spec=spec,
-            timestamps_s=times_s + np.interp(times_s, self._observations.frames_s, self._clock_ahead_s),
+            timestamps_s=times_s + np.interp(times_s, frames_s[near], clock_s[near] - frames_s[near]),
             **self.map.around(origin, last_xy),
         )
 
-    def _rows(self, found: Resampled) -> TrackRows:
-        observations, valid, values = self._observations, found.valid, found.values
-        latest = found.observation[:, self.spec.obs_len - 1]
-        focal = _choose_focal(found, self._kind[latest], self._ego[latest], self.spec.obs_len)
-        track, step = np.nonzero(valid)
-        observation = found.observation[valid]
-        motion = _with_motion(found, self.spec.step_s) if self.spec.has_motion else values[..., XY]
-        return TrackRows(
-            ids=observations.ids[found.track].tolist(),
-            track=track,
-            step=step,
-            kind=self._kind[observation],
-            role=np.where(track == focal, Role.FOCAL.value, Role.UNSCORED.value),
-            ego=self._ego[observation],
-            values=_where_valid(motion, valid),
-            source_type=None if observations.type is None else observations.type[observation],
-            z=np.nan_to_num(values[..., Z][valid]) if self._is_given[Z] else None,
-            size=np.nan_to_num(_where_valid(values[..., SIZE], valid)) if self._is_given[SIZE].any() else None,
-        )
+
+def may_be_scored(kind: np.ndarray, spec: Spec) -> np.ndarray:
+    """Whether a data set scores these kinds: any that moves, or where it has only one, those that may be that one."""
+    if spec.only_kind is None:
+        return kind != Kind.OTHER
+    return np.isin(kind, [spec.only_kind, Kind.UNKNOWN, *[Kind.BUS] * (spec.only_kind == Kind.VEHICLE)])
+
+
+def track_rows(observations: Observations, found: Resampled, role: np.ndarray, spec: Spec) -> TrackRows:
+    """Return a scene's rows, from its tracks and their roles, [tracks]. A data set of one kind shows all as that."""
+    valid, values, is_given = found.valid, found.values, observations.is_given
+    track, step = np.nonzero(valid)
+    observation = found.observation[valid]
+    motion = _with_motion(found, spec.step_s) if spec.has_motion else values[..., XY]
+    names = observations.type.categories.to_numpy(object)
+    return TrackRows(
+        ids=observations.ids[found.track].tolist(),
+        track=track,
+        step=step,
+        kind=observations.kind[observation] if spec.only_kind is None else np.full(len(track), spec.only_kind),
+        role=role[track],
+        ego=_is_ego(observations, found)[track],
+        values=_where_valid(motion, valid),
+        source_type=names[observations.type.codes[observation]] if any(names) else None,
+        z=np.nan_to_num(values[..., Z][valid]) if is_given[Z] else None,
+        size=np.nan_to_num(_where_valid(values[..., SIZE], valid)) if is_given[SIZE].any() else None,
+    )
 
 
 def _where_valid(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
@@ -100,35 +118,34 @@ def _where_valid(values: np.ndarray, valid: np.ndarray) -> np.ndarray:
     return values.reshape(valid.size, -1).compress(valid.ravel(), 0)
 
 
-def _presents(frames_s: np.ndarray, step_s: float, reach_s: float) -> np.ndarray:
-    """Return the time of each step. The last may lie `reach_s` after the last frame."""
+def _presents(frames_s: np.ndarray, step_s: float, reach_s: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the time of each step, up to `reach_s` after the last frame, and the steps that have a frame."""
     steps = (frames_s[-1] + reach_s + SAME_S) // step_s + 1
     if steps > _MOST_STEPS:
         raise UserError(f"its clock spans {frames_s[-1]:,.0f} s. Does one row have a wrong time?")
-    gaps = np.diff(frames_s) / step_s  # in steps
+    times_s, gaps = np.arange(steps) * step_s, np.diff(frames_s) / step_s  # in steps
     if len(gaps) and gaps.min() > 0.5 and abs(np.median(gaps) - 1) < _SAME_RATE:
         step_of_frame = np.append(0, np.round(gaps).cumsum())
-        return np.interp(np.arange(step_of_frame[-1] + 1), step_of_frame, frames_s)
-    return np.arange(steps) * step_s
+        times_s = np.interp(np.arange(step_of_frame[-1] + 1), step_of_frame, frames_s)
+    elif len(gaps) and np.median(gaps) > 1 + _SAME_RATE:  # the step nearest to each frame moves onto it
+        on_frames = np.minimum(np.round(frames_s / step_s).astype(int), len(times_s) - 1)
+        times_s[on_frames] = frames_s
+        return times_s, on_frames
+    return times_s, np.arange(len(times_s))
 
 
-def _kinds_and_ego(observations: Observations, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's `Kind`, and whether it is the ego vehicle's: each [rows]."""
-    kind = np.full(len(observations.track), Kind.VEHICLE if spec.only_kind is None else spec.only_kind)
-    ego = np.isin([name.lower() for name in observations.ids], _EGO_NAMES)[observations.track]
-    if observations.type is not None:
-        names, index = np.unique(observations.type.astype(str), return_inverse=True)
-        ego |= np.isin(np.char.lower(names), _EGO_NAMES)[index]
-        if spec.only_kind is None:
-            kind = np.array([Kind.parse(name) for name in names])[index]
-    return kind, ego
+def _is_ego(observations: Observations, found: Resampled) -> np.ndarray:
+    """Whether each track is the ego vehicle, by its id or by its first type: [tracks]."""
+    types = observations.type.categories.to_numpy(object)[observations.type.codes[found.observation[:, 0]]]
+    names = zip(observations.ids[found.track], types, strict=True)
+    return np.array([name.lower() in _EGO_NAMES or type.lower() in _EGO_NAMES for name, type in names], bool)
 
 
-def _choose_focal(found: Resampled, kind: np.ndarray, ego: np.ndarray, obs_len: int) -> int:
+def _choose_focal(found: Resampled, is_target: np.ndarray, ego: np.ndarray, obs_len: int) -> int:
     """Choose among those seen now: the ego vehicle, or else the one seen longest that has come the furthest."""
     seen, xy = found.valid[:, :obs_len], found.values[..., XY]
     travelled_m = np.hypot(*(xy[:, obs_len - 1] - xy[np.arange(len(xy)), seen.argmax(1)]).T)
-    least_to_most_important = (travelled_m.round(2), seen.sum(1), kind != Kind.OTHER, ego, seen[:, -1])
+    least_to_most_important = (travelled_m.round(2), seen.sum(1), ego, is_target, seen[:, -1])
     return int(np.lexsort(least_to_most_important)[-1])
 
 
@@ -142,9 +159,9 @@ def _with_motion(found: Resampled, step_s: float) -> np.ndarray:
     return np.concatenate([xy, heading[..., None], velocity], 2)
 
 
-def _with_scored(tracks: Tracks, obs_len: int) -> Tracks:
-    """Mark as scored the core road users that are seen at every step. That needs the future, so it moves none."""
-    is_scored = seen_throughout(tracks.valid, obs_len) & tracks.core & (tracks.kind != Kind.OTHER)
+def _with_scored(tracks: Tracks, targets: set[str], obs_len: int) -> Tracks:
+    """Mark as scored the core `targets` that are seen at every step. That needs the future, so it moves none."""
+    is_scored = seen_throughout(tracks.valid, obs_len) & tracks.core & [name in targets for name in tracks.ids]
     return replace(tracks, role=np.where(is_scored, np.minimum(tracks.role, Role.SCORED.value), tracks.role))
 
 
@@ -170,13 +187,11 @@ class Resampler:
 
     def __init__(self, observations: Observations, step_s: float) -> None:
         self._observations = observations
-        frames_s, gap_s = observations.frames_s, observations.gap_s
+        (frames_s, _, self._keys), gap_s = observations.frames, observations.gap_s
         self.bridged_s = _BRIDGED * max(gap_s, step_s)
         self.reach_s = min(gap_s, step_s / 2)  # beyond a track's first or last observation
         self._shares_frames = len(frames_s) > 1 and np.median(np.diff(frames_s)) > gap_s / 2
 
-        # With one rising key a row, a single search finds any track's observation at any time.
-        self._keys = observations.track * len(frames_s) + np.searchsorted(frames_s, observations.time_s)
         bounds = np.searchsorted(observations.track, np.arange(len(observations.ids) + 1))
         self._first, self._last = bounds[:-1], bounds[1:] - 1  # [tracks]: rows
 
@@ -208,13 +223,13 @@ class Resampler:
 
     def _latest_rows(self, tracks: np.ndarray, times_s: np.ndarray) -> np.ndarray:
         """Return each track's latest row at each time, [tracks, times], or the row before its first."""
-        frames_s = self._observations.frames_s
+        frames_s = self._observations.frames[0]
         frame = np.searchsorted(frames_s, times_s + SAME_S, "right") - 1
         return np.searchsorted(self._keys, tracks[:, None] * len(frames_s) + frame, "right") - 1
 
     def _is_current(self, seen_s: np.ndarray, present_s: float) -> np.ndarray:
         """Whether tracks that were last seen then have missed no observation since."""
-        frames_s, gap_s = self._observations.frames_s, self._observations.gap_s
+        frames_s, gap_s = self._observations.frames[0], self._observations.gap_s
         if not self._shares_frames:
             return present_s - seen_s < _OVERDUE * gap_s
         latest_s = frames_s[np.searchsorted(frames_s, present_s + SAME_S, "right") - 1]

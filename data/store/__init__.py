@@ -154,17 +154,18 @@ class Store:
         return self._shards[number]
 
     def _city_lanes(self, city: str) -> Lanes:
-        if city not in self._lanes:
-            name = self._cities[city]["file"]
+        name = self._cities[city]["file"]  # which cities may share
+        if name not in self._lanes:
             if zlib.crc32(self._contents[name]) != self._cities[city]["crc32"]:
                 raise self._damaged(f"{name} fails its checksum")
-            self._lanes[city] = decode_city(as_table(self._contents[name]))
-        return self._lanes[city]
+            self._lanes[name] = decode_city(as_table(self._contents[name]))
+        return self._lanes[name]
 
     def _city_road_map(self, city: str) -> RoadMap:
-        if city not in self._road_maps:
-            self._road_maps[city] = self._unpack(self._details[self._cities[city]["file"]], 0, RoadMap)
-        return self._road_maps[city]
+        name = self._cities[city]["file"]
+        if name not in self._road_maps:
+            self._road_maps[name] = self._unpack(self._details[name], 0, RoadMap)
+        return self._road_maps[name]
 
     def _unpack(self, entry: Entry, row: int, record_type: type) -> Any:
         name = entry["file"]

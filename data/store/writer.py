@@ -179,9 +179,14 @@ def _finish(source: Source, folder: Path, shards: list[_Shard], skip_bad: bool) 
     reader = cast(CityReader, source.reader())
     details = {shard["entry"]["file"]: shard["details"] for shard in shards}
     cities, rasters = {}, {}
+    of_owner: dict[str, Entry] = {}
     for city in sorted({city for shard in shards for city in shard["cities"]}):
-        path = folder / f"city-{file_name(city)}.arrow"
-        cities[city] = write_table(path, encode_city(reader.city_lanes(city)))
+        owner = reader.map_owner(city) if hasattr(reader, "map_owner") else city
+        if owner in of_owner:
+            cities[city] = of_owner[owner]
+            continue
+        path = folder / f"city-{file_name(owner)}.arrow"
+        cities[city] = of_owner[owner] = write_table(path, encode_city(reader.city_lanes(city)))
         if any(city in shard["mapped_cities"] for shard in shards):
             details[path.name] = write_table(_details_path(path), pack([reader.city_road_map(city)]))
         if hasattr(reader, "city_raster") and (raster := reader.city_raster(city)) is not None:

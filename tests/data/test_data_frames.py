@@ -16,9 +16,9 @@ EPOCH_S = 1_700_000_000
 
 @pytest.fixture
 def frame():
-    """Two cars drive along x at 5 m/s. Their given headings and velocities are not those that an estimate finds."""
+    """Two cars drive along x at 5 m/s. Their headings and velocities are not quite those that an estimate finds."""
     steps = np.arange(50)
-    given = {"object_type": "vehicle", "heading": 1.0, "velocity_x": 0.0, "velocity_y": 3.0}
+    given = {"object_type": "vehicle", "heading": 0.05, "velocity_x": 5.1, "velocity_y": 0.5}
     cars = [
         pd.DataFrame({"track_id": car, "timestep": steps, "x": steps / 2, "y": 4.0 * car} | given) for car in (9, 10)
     ]
@@ -49,18 +49,27 @@ def test_any_clock_at_the_models_rate_gives_the_same_scene(frame, clock):
     assert_same_scene(scene_of(timed, now=timed.timestep[30]), scene_of(frame, now=30))
 
 
-@pytest.mark.parametrize("gap", [40, 0.04, 0.5, 4e7, pd.Timedelta("1s")])
-def test_a_clock_at_another_rate_is_named(frame, gap):
-    with pytest.raises(UserError, match="the clock in timestep usually moves by .*Resample"):
-        scene_of(frame.assign(timestep=frame.timestep * gap))
+@pytest.mark.parametrize("gap", [40, 0.04, 4e7, pd.Timedelta("40ms")])
+def test_a_clock_at_another_rate_is_resampled(frame, gap):
+    tracks = scene_of(frame.assign(timestep=frame.timestep * gap)[["track_id", "timestep", "x", "y"]]).tracks
+    assert tracks.valid[0].sum() == 21 and tracks.xy[0, 39] == pytest.approx([-12.5, 0], abs=1e-4)
+
+
+def test_now_is_one_of_the_clocks_values(frame):
+    with pytest.raises(UserError, match="now must be one of the clock's values"):
+        scene_of(frame.assign(timestep=100 * frame.timestep), now=19)
+
+
+def test_timestep_is_the_clock_where_there_are_two(frame):
+    assert_same_scene(scene_of(frame.assign(timestamp=EPOCH_S + frame.timestep / 10), now=30), scene_of(frame, now=30))
 
 
 @pytest.mark.parametrize(
     ("dropped", "heading", "velocity"),
     [
-        (["velocity_x", "velocity_y"], 1.0, [5, 0]),
-        (["heading"], np.pi / 2, [0, 3]),
-        (["velocity_x"], 1.0, [5, 3]),
+        (["velocity_x", "velocity_y"], 0.05, [5, 0]),
+        (["heading"], np.arctan2(0.5, 5.1), [5.1, 0.5]),
+        (["velocity_x"], 0.05, [5, 0]),
     ],
 )
 def test_only_the_motion_that_is_not_given_is_estimated(frame, dropped, heading, velocity):
@@ -68,15 +77,35 @@ def test_only_the_motion_that_is_not_given_is_estimated(frame, dropped, heading,
     assert [tracks.heading[0, 49], *tracks.velocity[0, 49]] == pytest.approx([heading, *velocity])
 
 
-def test_a_column_that_looks_like_one_of_ours_is_named(frame):
-    with pytest.warns(UserWarning, match="the column yaw is not read. If it is heading"):
-        scene_of(frame.rename(columns={"heading": "yaw"}))
+def test_a_scene_has_the_names_and_the_options_of_a_recording(frame):
+    renamed = frame.assign(x=100 * frame.x, y=100 * frame.y, object_type=7).rename(columns={"heading": "yaw", "x": "a"})
+    assert_same_scene(scene_of(renamed, columns={"x": "a:cm", "y": "y:cm"}, types={7: "vehicle"}), scene_of(frame))
+
+
+def test_a_scene_may_stand_still_but_not_be_in_degrees(frame):
+    still = frame[["track_id", "timestep", "y"]].assign(x=8.0)
+    assert not scene_of(still).tracks.velocity.any()
+    with pytest.raises(UserError, match="longitude=x"):
+        scene_of(still.assign(x=8.5 + frame.x / 73_000, y=49 + frame.y / 111_000))
+
+
+def test_in_a_scene_an_id_belongs_to_whoever_has_it_now(frame):
+    passed_on = frame.assign(y=frame.y + 30.0 * ((frame.track_id == 9) & ~frame.timestep.between(10, 39)))
+    with pytest.warns(UserWarning, match="20 rows lie where"):
+        tracks = scene_of(passed_on, now=30).tracks
+    assert tracks.ids.tolist() == ["9", "10"] and tracks.valid.sum(1).tolist() == [30, 50]
+
+
+def test_a_scene_is_judged_by_its_past(frame):
+    wild = frame.assign(heading=frame.heading.mask(frame.timestep > 10, 2.0), object_type="Zeppelin")
+    with pytest.warns(UserWarning, match="'Zeppelin' counts as vehicle"):
+        assert scene_of(wild, now=10).tracks.heading[0, 49] == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        *((name, Kind.VEHICLE) for name in ("REGULAR_VEHICLE", "Car", "Truck", "TYPE_VEHICLE", "vehicle.car")),
+        *((name, Kind.VEHICLE) for name in ("REGULAR_VEHICLE", "Car", "Truck", "TYPE_VEHICLE", "Passenger car")),
         *((name, Kind.PEDESTRIAN) for name in ("Person", "human.pedestrian.adult")),
         ("Bicycle", Kind.CYCLIST),
         ("school bus", Kind.BUS),
@@ -84,11 +113,6 @@ def test_a_column_that_looks_like_one_of_ours_is_named(frame):
 )
 def test_the_usual_type_names_are_understood(frame, name, kind):
     assert scene_of(frame.assign(object_type=name)).tracks.kind.tolist() == [kind, kind]
-
-
-def test_an_unknown_type_name_is_reported(frame):
-    with pytest.warns(UserWarning, match="'Zeppelin' are not known"):
-        scene_of(frame.assign(object_type="Zeppelin"))
 
 
 @pytest.mark.parametrize("twin", ["position_x", "X"])

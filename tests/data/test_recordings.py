@@ -15,8 +15,6 @@ from tests.made_up_recordings import START_NS, drive, lanes, place, write_sensor
 from tests.support import assert_same_scene
 from utils.errors import UserError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is taken to count")
-
 
 @pytest.fixture(params=["synthetic", "real"])
 def scenario_files(request):
@@ -37,7 +35,7 @@ def at_25_hz(rows):
     return pd.concat(tracks)
 
 
-@pytest.mark.filterwarnings("ignore:.*its headings")
+@pytest.mark.filterwarnings("ignore:.*so they are not used")
 @pytest.mark.parametrize(("hz", "tolerance_m"), [(10, 0.001), (25, 0.1)])
 def test_a_scenario_written_as_a_recording_gives_its_own_tracks(scenario_files, tmp_path, hz, tolerance_m):
     assert scenario_files
@@ -57,9 +55,10 @@ def test_a_scenario_written_as_a_recording_gives_its_own_tracks(scenario_files, 
         gap = (tracks.xy + ours.origin) - (expected.xy + original.origin)
         assert np.hypot(*gap[tracks.valid].T).max() < tolerance_m
         if hz == 10:
-            np.testing.assert_allclose(tracks.velocity, expected.velocity, atol=1e-5)
-            np.testing.assert_allclose(tracks.heading, expected.heading, atol=1e-5)
-            np.testing.assert_array_equal(tracks.kind, expected.kind)
+            user = expected.kind < Kind.UNKNOWN  # some of the others move with a velocity of 0, and are mended
+            np.testing.assert_allclose(tracks.velocity[user], expected.velocity[user], atol=1e-5)
+            np.testing.assert_allclose(tracks.heading[user], expected.heading[user], atol=1e-5)
+            np.testing.assert_array_equal(tracks.kind[user], expected.kind[user])
 
 
 @pytest.mark.parametrize("hz", [2.5, 7, 10, 12.5, 29.97, 100])
@@ -68,7 +67,8 @@ def test_any_rate_is_resampled_to_the_models(hz, spec):
     windows = Recording.from_dataframe(drive(hz, seconds=10)).windows(spec)
     scene = windows.scene(spec.obs_len + 2)
     time_s = (3 + np.arange(spec.steps)) * spec.step_s
-    assert scene.tracks.valid.all() and scene.tracks.ids[0] == "ego" and len(scene.tracks.ids) == 3
+    assert scene.tracks.valid.all() and scene.tracks.ids[0] == ("ego" if spec is AV1 else "7")
+    assert len(scene.tracks.ids) == 3
     for track, xy in zip(scene.tracks.ids, scene.tracks.xy, strict=True):
         np.testing.assert_allclose(xy + scene.origin, place(track, time_s), rtol=0, atol=0.001 + 0.3 / hz**2)
     np.testing.assert_allclose(scene.timestamps_s, time_s, atol=1e-6)
@@ -104,7 +104,7 @@ def test_no_past_uses_a_later_row(hz, jitter_s):
 
 
 def test_holes_stay_holes_and_only_whole_tracks_are_scored():
-    rows = drive()
+    rows = drive().drop(columns="type")
     scene = Recording.from_dataframe(rows[(rows["track_id"] != "7") | ~rows["time"].between(2.95, 3.55)])
     tracks = scene.windows(AV1).scene(19).tracks
     assert tracks.ids.tolist() == ["ego", "007", "7"] and np.flatnonzero(~tracks.valid[2]).tolist() == [*range(30, 36)]

@@ -6,7 +6,8 @@ import torch
 
 import visualize
 from data.collate import batch_of
-from data.recordings import Recording, logs_in
+from data.recordings import Recording
+from data.recordings.sensor_logs import logs_in
 from data.spec import AV2
 from data.store import Store
 from loader import Predictor

@@ -1,10 +1,11 @@
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
 import preprocess
 import visualize
-from data.recordings import Recording, windows
+from data.recordings import Recording, lanes
 from data.spec import AV1
 from data.store import Store
 from loader import Predictor
@@ -49,6 +50,45 @@ def test_a_broken_recording_is_named_and_read_when_it_is_mended(files, capsys):
     assert cut(flags) == 0 and Store("features/val").column("city").tolist() == ["drive"] * 3 + ["short"]
 
 
+def test_preprocessing_says_how_it_read_a_table(files, capsys):
+    rows = drive().replace({"car": 0, "Truck": 0, "pedestrian": 1}).assign(colour="red")
+    rows.assign(x=rows["x"] / 0.3048, y=rows["y"] / 0.3048).rename(columns={"x": "east"}).to_csv("a.csv", index=False)
+    assert cut("--tracks a.csv --columns x=east:ft y=y:ft --types 0=car 1=person --data_ver av1 --mode val") == 0
+    assert capsys.readouterr().out.splitlines()[:3] == [
+        "a.csv is read: x=east:ft y=y:ft track_id=track_id type=type; "
+        "its clock, time, counts seconds; not read: colour",
+        "  car (vehicle): 2 tracks, usually at 5.0 m/s",
+        "  person (pedestrian): 1 tracks, usually at 1.2 m/s",
+    ]
+
+
+def test_joined_files_are_one_recording_and_one_may_hold_the_types(files):
+    rows = drive()
+    rows[rows["time"] < 3].drop(columns="type").to_csv("early.csv", index=False)
+    rows[rows["time"] >= 3].drop(columns="type").to_csv("late.csv", index=False)
+    rows[["track_id", "type"]].drop_duplicates().to_csv("types.csv", index=False)
+    assert cut("--tracks early.csv late.csv types.csv --join --data_ver av1 --mode val") == 0
+    expected = Recording.from_dataframe(rows, recording_id="early").windows(AV1).scene(29)
+    assert_same_scene(Store("features/val", whole_map=True)[1], expected)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_map_is_parsed_and_stored_once_and_each_case_is_a_recording(files, monkeypatch, workers):
+    parsed, parse = [], lanes._from_geojson
+    monkeypatch.setattr(lanes, "_from_geojson", lambda path: parsed.append(path) or parse(path))
+    pd.concat(drive(seconds=5).assign(case_id=case) for case in (1.0, 2.0, 10.0)).to_csv("cases.csv", index=False)
+    flags = f"--tracks drive.csv cases.csv --lanes lanes.geojson --data_ver av1 --mode val --workers {workers}"
+    assert preprocess.main(f"{flags} --save_dir features --no_pbar".split()) == 0
+    store = Store("features/val", whole_map=True)
+    assert store.column("id").tolist()[2:] == ["drive-39", "cases_1-19", "cases_10-19", "cases_2-19"]
+    assert (
+        len(parsed) == 1 and len(list(store.folder.glob("city-*"))) == len(list(store.folder.glob("details-c*"))) == 1
+    )
+    assert_same_scene(
+        store[5], Recording.from_dataframe(drive(seconds=5), "lanes.geojson", "cases_2").windows(AV1).scene(19)
+    )
+
+
 def test_sensor_logs_are_recognised_and_become_argoverse_2_scenes(files, raw):
     write_sensor_log(files / "logs" / "val" / "one", next(raw.glob("av2/val/*/log_map_archive_*.json")))
     assert cut("--data_dir logs --stride 5") == 0
@@ -60,8 +100,8 @@ def test_sensor_logs_are_recognised_and_become_argoverse_2_scenes(files, raw):
 def test_a_predictor_runs_along_a_recording_with_the_map_prepared_once(files, trained, monkeypatch):
     predictor = Predictor.from_checkpoint(trained["av1"], "cpu")
     recording = Recording.from_path("drive.csv", "lanes.geojson")
-    prepared, prepare = [], windows.PreparedMap
-    monkeypatch.setattr(windows, "PreparedMap", lambda *given: prepared.append(given) or prepare(*given))
+    prepared, prepare = [], lanes.PreparedMap
+    monkeypatch.setattr(lanes, "PreparedMap", lambda *given: prepared.append(given) or prepare(*given))
     frames = list(predictor.predict_along(recording, stride=10))
     assert len(prepared) == 1 and [scene.id for scene, _ in frames] == [f"drive-{now}" for now in range(0, 71, 10)]
     for scene, forecast in frames:
