@@ -34,7 +34,8 @@ def errors_name_file(path: Path | str) -> Iterator[None]:
 
 
 def encoding_of(raw: bytes) -> str:
-    found = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1).best()
+    fits = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1)  # the best first
+    found = max(fits, key=lambda fit: fit.encoding == "utf_8" and not raw.isascii(), default=None)  # seldom by chance
     if found is None:
         raise UserError("it is not text in UTF-8, UTF-16 or Windows' Western encoding")
     return found.encoding

@@ -94,7 +94,7 @@ LAYOUTS = (
     Layout(
         "SUMO",
         pairs(_SUMO.format("vehicle")),
-        pairs("DEFAULT_BIKETYPE=bicycle DEFAULT_VEHTYPE=car DEFAULT_TAXITYPE=taxi"),
+        pairs("DEFAULT_BIKETYPE=bicycle DEFAULT_VEHTYPE=car DEFAULT_TAXITYPE=taxi DEFAULT_PEDTYPE=person"),
         header="timestep_time vehicle_id vehicle_x vehicle_y",
         reference="front",
     ),
@@ -170,7 +170,7 @@ _NOT_READ = {  # by a pattern in a file's first bytes
     rb"^version https://git-lfs": "a pointer that Git LFS left in place of the file. Run `git lfs pull`",
     rb"^(PK\x03\x04|\x1f\x8b|\xd0\xcf\x11\xe0)": "a workbook or an archive. Unpack it, or save it as CSV or Parquet",
     rb"<OpenDRIVE": "an OpenDRIVE map. Convert it with SUMO's `netconvert --opendrive-files road.xodr "
-    "--offset.disable-normalization --output-file road.net.xml`",
+    "--offset.disable-normalization --no-turnarounds --output-file road.net.xml`",
     rb"traveled_d\W+avg_speed\W+lat\W+lon": f"pNEUMA's format, with one row a vehicle. {_ONE_ROW_EACH}",
     rb'^\W*\{"(scene|track)"': f"TrajNet++'s format, with lines of JSON. {_ONE_ROW_EACH}: their f, p, x and y",
 }

@@ -91,8 +91,9 @@ def read_lanelet2(path: Path, projection: Projection) -> GivenMap:
         ]
         bounds = {}  # by lane: its lanelet, and its left and right ways in the direction of travel
         for key, lanelet in lanelets.items():
-            members = {member.get("role"): member.attrib["ref"] for member in lanelet.iter("member")}
-            left, right = _aligned(ways[members["left"]], ways[members["right"]])
+            left, right = _aligned(
+                *(_joined([ways[ref] for ref in _members(lanelet, side)]) for side in ("left", "right"))
+            )
             if (subtype := _tags(lanelet).get("subtype", "road")) == "crosswalk":
                 features.append(Feature(key, Element.CROSSING, {Part.FIRST_EDGE: left.xy, Part.SECOND_EDGE: right.xy}))
             elif subtype in _LANE_TYPES:
@@ -108,6 +109,10 @@ def _tags(element: ElementTree.Element) -> dict[str, str]:
     return {tag.get("k", ""): tag.get("v", "") for tag in element.iter("tag")}
 
 
+def _members(relation: ElementTree.Element, role: str) -> list[str]:
+    return [member.attrib["ref"] for member in relation.iter("member") if member.get("role") == role]
+
+
 def _places(nodes: list[ElementTree.Element], projection: Projection) -> np.ndarray:
     """Return the nodes in metres, [nodes, 2]. Autoware's have those beside their degrees."""
     tags = [_tags(node) for node in nodes]
@@ -116,10 +121,23 @@ def _places(nodes: list[ElementTree.Element], projection: Projection) -> np.ndar
     return projection.to_metres(np.array([(node.attrib["lon"], node.attrib["lat"]) for node in nodes], np.float64))
 
 
+def _joined(ways: list[_Way]) -> _Way:
+    """Return a lanelet's bound, which a few maps give as several ways that meet at their ends."""
+    if not ways or min(len(way.nodes) for way in ways) < 2:
+        raise UserError("a lanelet lacks its left or its right way, or has one with fewer than two nodes")
+    whole, *rest = ways
+    while rest:
+        pairs = [(a, b) for a in (whole, whole.reversed()) for way in rest for b in (way, way.reversed())]
+        if not (meeting := [(a, b) for a, b in pairs if a.nodes[-1] == b.nodes[0]]):
+            raise UserError(f"the ways {whole.id} and {rest[0].id} bound one side of a lanelet, and do not meet")
+        first, then = meeting[0]
+        whole = first._replace(nodes=first.nodes + then.nodes[1:], xy=np.concatenate([first.xy, then.xy[1:]]))
+        rest = [way for way in rest if way.id != then.id]
+    return whole
+
+
 def _aligned(left: _Way, right: _Way) -> tuple[_Way, _Way]:
     """Turn two ways, which may be drawn in either direction, so that both run with `left` on the left."""
-    if min(len(left.nodes), len(right.nodes)) < 2:
-        raise UserError(f"the way {left.id} or {right.id} bounds a lanelet, and has fewer than two nodes")
     ends = left.xy[[0, -1]]
     if np.hypot(*(ends - right.xy[[-1, 0]]).T).sum() < np.hypot(*(ends - right.xy[[0, -1]]).T).sum():
         right = right.reversed()
@@ -141,7 +159,7 @@ def _lanelet_lanes(bounds: Mapping[str, tuple[Any, _Way, _Way]], relations: Mapp
         shares = np.linspace(0, 1, int(lines.length.max() / _CENTRE_SPACING_M) + 2)
         is_inside = "turn_direction" in tags or left.tags.get("type") == right.tags.get("type") == "virtual"
         others = beside[left.id, not left.is_reversed], beside[right.id, right.is_reversed]
-        rules = [_tags(relations[ref]) for one in lanelet.iter("member") if (ref := one.get("ref")) in relations]
+        rules = [_tags(relations[ref]) for ref in _members(lanelet, "regulatory_element") if ref in relations]
         limits = [rule.get("sign_type", "") for rule in rules if rule.get("subtype") == "speed_limit"]
         lane = GivenLane(
             id=key,

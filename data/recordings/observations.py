@@ -1,11 +1,13 @@
 """A recording's tracks as they were measured, with one row an observation, and how they are read from tables."""
 
 import math
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -205,7 +207,8 @@ def _parts(file: str, tables: Iterable[Table], given: Layout, may_be_facts: bool
                     f"no column for {some(absent)} among {some(table.frame, 20)}. Say which it is, as in --columns "
                     f"{absent[0]}=NAME{'; or track_id= if the file is one track' * ('track_id' in absent)}"
                 )
-            rows = _typed(table, columns, {"recording": "", "track_id": file.rsplit(".", 1)[0], "type": ""})
+            rows = _typed(table, columns, {"recording": "", "track_id": Path(file).stem, "type": ""})
+            rows = rows[rows["x"].ne(0) | rows["y"].ne(0)] if is_geographic else rows  # a receiver without a fix
             columns = {key: column._replace(cells=None) for key, column in columns.items()}
             unread = [name for name in map(str, table.frame) if name not in {one.name for one in columns.values()}]
             chunks[layout.name].append(_Part(file, layout, columns, unread, is_geographic, rows))
@@ -243,8 +246,7 @@ def _finish(part: _Part, facts: Sequence[pd.DataFrame], projection: Projection) 
     rows, layout = part.rows, part.layout
     for frame in (rows, *facts):
         for key in _TEXTS:
-            if pd.Series(frame[key].unique()).str.fullmatch(r"\d+\.0+|\d\.\d+e\+\d+").all():  # saved as floats
-                frame[key] = frame[key].astype(float).map("{:.15g}".format).astype(TEXT)
+            frame[key] = _spelt_alike(frame[key])
     for frame in facts:
         for key in ("type", "length", "width"):
             if key not in part.columns and key in frame and (key != "type" or frame[key].ne("").any()):
@@ -262,7 +264,6 @@ def _finish(part: _Part, facts: Sequence[pd.DataFrame], projection: Projection) 
     if "heading" in part.columns and part.columns["heading"].unit == "compass":
         rows["heading"] += math.pi / 2
     if part.is_geographic:
-        rows.drop(rows.index[rows["x"].eq(0) & rows["y"].eq(0)], inplace=True)  # a receiver without a fix
         rows[["x", "y"]] = projection.to_metres(rows[["x", "y"]].to_numpy())
     tick_s = _tick_s(part) if rows["time"].dtype.kind == "f" else 1.0
     rows["time"] = seconds_of(rows["time"], tick_s)
@@ -275,6 +276,16 @@ def _finish(part: _Part, facts: Sequence[pd.DataFrame], projection: Projection) 
             name = part.columns.get("frame") or part.columns["step"]
             raise UserError(f"its time starts again for each track. Give --columns time={name.name} and --clock_hz")
     return tick_s
+
+
+def _spelt_alike(names: pd.Series) -> pd.Series:
+    """Write ids that were saved as floats as whole numbers, and one that is seen once as its look-alike is."""
+    counts = names.value_counts()
+    if counts.index.str.fullmatch(r"\d+\.0+|\d\.\d+e\+\d+").all():
+        return names.map({name: f"{float(name):.15g}" for name in counts.index}).astype(TEXT)
+    plain = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in counts.index}
+    usual = {plain[name]: name for name in counts.index[counts > 1]}
+    return names.replace({name: usual[plain[name]] for name in counts.index[counts == 1] if plain[name] in usual})
 
 
 def _joined(parts: Sequence[_Part]) -> pd.DataFrame:
@@ -295,7 +306,9 @@ def _described(part: _Part, tick_s: float | None) -> str:
     counts = {None: "the data set's steps"} | {size: names.split()[-1] for names, size in _TICKS_S.items()}
     lines = [f"{part.file} is read{f' as {part.layout.name}' * bool(part.layout.name)}: {columns}"]
     lines.append(f"its clock, {clock}, counts {counts.get(tick_s) or f'{1 / (tick_s or 1):g} a second'}")
-    return "; ".join(lines + [f"not read: {some(filter(None, part.unread))}"] * any(part.unread))
+    return "; ".join(
+        lines + [f"not read: {some(filter(None, part.unread))}"] * (any(part.unread) and not part.layout.name)
+    )
 
 
 # --- A table's clock, in any unit, as seconds ---

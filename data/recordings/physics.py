@@ -168,7 +168,8 @@ def _stretches(observations: Observations, jitter_m: float, now_s: float) -> np.
         "radians": over_time(np.exp(1j * values[:, HEADING])),  # its direction, if its headings are in this unit
         "degrees": over_time(np.exp(1j * np.radians(values[:, HEADING]))),
     }
-    return np.rec.fromarrays(list(columns.values()), names=list(columns)).view(np.ndarray)[seconds > 0]
+    dtype = [(name, column.dtype) for name, column in columns.items()]
+    return np.rec.fromarrays(list(columns.values()), dtype).view(np.ndarray)[seconds > 0]
 
 
 def _kinds(seen: Observations, stretches: np.ndarray, untyped: Kind, notes: list[str]) -> tuple[np.ndarray, list[str]]:

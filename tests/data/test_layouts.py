@@ -286,7 +286,8 @@ def lanelet2(reversed_ways=(), is_local=False):
             parts.append(f'<node id="{x},{y}" {place}</node>')
     painted = {"type": "line_thin"}
     ways = {
-        "kerb": ([(x, -7) for x in (-40, 40)], {"type": "curbstone"}),
+        "kerb": ([(x, -7) for x in (-40, 0)], {"type": "curbstone"}),
+        "more_kerb": ([(x, -7) for x in (40, 0)], {}),
         "between": ([(x, -3.5) for x in (-40, 0, 40)], painted | {"subtype": "dashed_solid"}),
         "middle": ([(x, 0) for x in (-40, 0, 40)], painted | {"subtype": "solid_solid", "color": "yellow"}),
         "north": ([(x, 3.5) for x in (-40, 40)], {}),
@@ -304,7 +305,11 @@ def lanelet2(reversed_ways=(), is_local=False):
     )
     lanelets = {
         "-1": ("middle", "between", '<member type="relation" ref="sign" role="regulatory_element"/>'),
-        "slow": ("between", "kerb", tags(subtype="bus_lane", speed_limit="36")),
+        "slow": (
+            "between",
+            "kerb",
+            tags(subtype="bus_lane", speed_limit="36") + '<member ref="more_kerb" role="right"/>',
+        ),
         "west": ("middle", "north", tags(subtype="road")),
         "on": ("on_left", "on_right", ""),
         "crossing": ("stop", "zebra", tags(subtype="crosswalk")),
@@ -411,7 +416,7 @@ def test_a_missing_package_is_named(monkeypatch, package, write):
         ('<osm><node id="1" lat="0" lon="0"/></osm>', "no lanelets"),
         (
             '<osm><node id="1" lat="0" lon="0"/><relation id="2"><tag k="type" v="lanelet"/></relation></osm>',
-            "lacks 'left'",
+            "lacks its left",
         ),
         ("<osm><node", "truncated"),
         (SUMO_NET[:300], "truncated"),

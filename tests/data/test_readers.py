@@ -76,7 +76,7 @@ BROKEN = {
     "two positions for track": lambda f: pd.concat([f, f[:1].assign(X=0)]),
     "rounded until steps merged": lambda f: f.assign(TIMESTAMP=f.TIMESTAMP.round()),
     "MIA_10316_vector_map.xml is missing": lambda f: f.assign(CITY_NAME="MIA"),
-    "line 2: TIMESTAMP is empty": lambda f: f.to_csv(index=False).replace("315970000.0,", "#N/A,", 1),
+    "line 2: TIMESTAMP is '#N/A'": lambda f: f.to_csv(index=False).replace("315970000.0,", "#N/A,", 1),
     "no column Y": lambda f: f.drop(columns="Y"),
     "tracks, over the limit": lambda f: pd.concat([f] * 9).pipe(lambda g: g.assign(TRACK_ID=range(len(g)))),
     "bytes, over the limit": lambda f: bytes(limits.SCENE_BYTES + 1),

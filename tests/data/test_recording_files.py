@@ -44,6 +44,8 @@ SAVED = {
     "comments, and Excel's line": "sep=,\n# Exported: 2024-05-31\n" + CSV,
     "a cell of two lines": ROWS.assign(type=ROWS["type"] + "\n"),
     "two files joined": CSV + CSV,
+    "a true minus sign": ROWS.assign(time=ROWS["time"] - 9).to_csv(index=False).replace("-", "−"),
+    "an id that is once in capitals": CSV.replace("ego", "EGO", 1),
     "shuffled": ROWS.sample(frac=1, random_state=0).iloc[:, ::-1],
     "other names": ROWS.set_axis(["Track ID", "Time (s)", "X [m]", "Y [m]", "Class"], axis=1),
     "feet": ROWS.assign(x=ROWS["x"] / 0.3048, y=ROWS["y"] / 0.3048).rename(columns={"x": "x_ft", "y": "y_ft"}),
@@ -59,7 +61,7 @@ SAVED = {
     "a month's name": with_clock("time", _DATES.dt.strftime("%d %b %Y %H:%M:%S,%f")),
     "a date that may be either": with_clock("time", _DATES.dt.strftime("03.04.%Y %H:%M:%S.%f")),
     "one that midnight settles": with_clock(
-        "time", (_DATES + pd.Timedelta("2d 9:57:50")).dt.strftime("%d/%m/%y %X.%f")
+        "time", (_DATES + pd.Timedelta("2 days 9:57:50")).dt.strftime("%d/%m/%y %X.%f")
     ),
     "a row of units": CSV.replace("\n", "\n-,[s],[m],[m],-\n", 1),
     "a row of other units": ROWS.assign(time=_NS / 1e6, x=ROWS["x"] / 0.3048, y=ROWS["y"] / 0.3048)
