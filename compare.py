@@ -14,7 +14,7 @@ def build_parser() -> ArgumentParser:
     add = parser.add_argument_group("table").add_argument
     about_group = "a name, then an eval.py folder for each run and fold; differences are from the first group"
     add("--group", nargs="+", action="append", required=True, metavar=("NAME DIR", "DIR"), help=about_group)
-    about_metrics = "as in minfde_k or minfde_k=minFDE; default: the usual ones, and in a .csv all"
+    about_metrics = "as in minfde_k=minFDE, parameters, flops or latency_ms; default: the usual ones, and in a .csv all"
     add("--metrics", nargs="+", action="extend", default=[], metavar="KEY[=HEADING]", help=about_metrics)
     add("--digits", type=at_least(0), default=3, metavar="N", help="decimals in .md and .tex; default: %(default)s")
     add("--output", type=Path, required=True, metavar="FILE", help=".md, .tex or .csv")
@@ -28,6 +28,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from evaluation.comparison import (
+    COSTS,
     Result,
     Runs,
     Summary,
@@ -72,11 +73,15 @@ def notes_on(summary: Summary, results: Sequence[Result], metrics_were_named: bo
     notes = [f"{result.folder} is an ensemble of {result.ensemble}" for result in results if result.ensemble > 1]
     shown, shared = [*dict.fromkeys(column.metric for column in summary.columns)], shared_metrics(results)
     if not metrics_were_named:
-        if unshared := sorted({key for result in results for key in result.values} - set(shared)):
+        if unshared := sorted({key for result in results for key in result.values} - {*shared, *COSTS}):
             notes.append(f"not every result has these metrics, so they are left out: {some(unshared)}")
         if others := [key for key in shared if key not in shown]:
             notes.append(f"--metrics can also show: {some(others, len(others))}")
-    if unpaired := [key for key in shown if any(key not in result.scenes.totals for result in results)]:
+    if "latency_ms" in shown and len(sizes := {result.batch_size for result in results}) > 1:
+        notes.append(f"the latencies are from batches of {some(sizes)} scenes. Score with one --val_batch_size")
+    if unpaired := [
+        key for key in shown if key not in COSTS and any(key not in result.scenes.totals for result in results)
+    ]:
         notes.append(f"these have no totals by scene, so their differences have no interval: {some(unpaired)}")
     return notes
 

@@ -22,6 +22,7 @@ def build_parser() -> ArgumentParser:
     )
     add("--agents", choices=("focal", "scored", "complete", "all"), help="default: those that the data set scores")
     add("--top_k", type=at_least(1), metavar="K", help="score the K most probable modes; default: the data set's")
+    add("--draws", type=at_least(1), default=1, metavar="N", help="forecast N times, and report the scores' spread")
     add = parser.add_argument_group("scores and output").add_argument
     add("--output_dir", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--submission", type=Path, metavar="FILE", help="also write the official .h5, .parquet, .tar.gz or .zip")
@@ -75,8 +76,17 @@ from loader.config import SECTIONS
 from loader.loader import count_parameters
 from loader.parallel import get_cuda_device_ids, wrap_attack_multi_gpu, wrap_pipeline_multi_gpu
 from loader.predictor import Pipeline
-from loader.score import NetworkPredictor, ScoringPipeline, SplitBatches, Validation, score_split, truths_in
+from loader.score import (
+    NetworkPredictor,
+    ScoringPipeline,
+    SplitBatches,
+    Validation,
+    has_density,
+    score_split,
+    truths_in,
+)
 from loader.seen import count_seen, fingerprint, trained_on
+from models.base import makes_forecasts
 from utils.checkpoint import plain
 from utils.devices import describe_device
 from utils.distributed import Ranks, join
@@ -93,6 +103,7 @@ def score_and_write(
     batches: Iterable[Any],
     facts: Callable[[], dict[str, Any]],
     parameters: int | None = None,
+    density: bool = False,
 ) -> None:
     """Run the scoring loop over `batches`, and have rank 0 write the results. `facts` gives the rest of the report."""
     baseline = open_predictions(args.baseline) if args.baseline else None
@@ -107,7 +118,7 @@ def score_and_write(
                 forecasts["baseline"] = read_forecast(baseline, truth)
         return predicted
 
-    new_scores = partial(evaluator.new_scores, split.spec, split.agents, args.top_k)
+    new_scores = partial(evaluator.new_scores, split.spec, split.agents, args.top_k, density)
     scores = ScoreAccumulator(new_scores if split.labelled else None)
     if not ranks.is_main:
         score_split(with_baseline, batches, scores, ranks)
@@ -137,8 +148,8 @@ def prepare_split(args: Namespace, split: Split, evaluator: TrajPredictionEvalua
 
 def score_files(args: Namespace) -> None:
     """Score the files of --predictions, in one process."""
-    if args.model_path or args.attack is not None:
-        raise UserError("--predictions scores files, so it takes no --model_path or --attack.")
+    if args.model_path or args.attack is not None or args.draws > 1:
+        raise UserError("--predictions scores files, so it takes no --model_path, --attack or --draws.")
     store = Store(Path(args.features_dir, args.mode)) if args.features_dir else None
     files = [open_predictions(path) for path in args.predictions]
     horizon = files[0].horizon(store.spec if store else AV2)
@@ -171,7 +182,8 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     dataset = shared_dataset(args, loaders)
     store, spec = scene_store(dataset) if len(dataset) else None, spec_of(dataset)
     seen = ranks.on_main(lambda: max(scenes_trained_on(args, loader, dataset) for loader in loaders))
-    if store is None or spec is None:
+    network = loaders[0].config.named_class("net")
+    if store is None or spec is None or not makes_forecasts(network):
         score_own_batches(args, ranks, loaders[0], dataset, workers, seen)
         return
     if args.attack is not None and not store.labelled:
@@ -186,7 +198,8 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     prepare_split(args, split, evaluator)
 
     own = own_evaluator(loaders, split) if store.labelled else None
-    reader = SplitBatches(dataset, split.store, args.seed, with_labels=own is not None or args.attack is not None)
+    density = has_density(network) and len(loaders) == 1 and store.labelled > 0 and not args.labels
+    reader = SplitBatches(dataset, split.store, args.seed, density or own is not None or args.attack is not None)
     predict = network_predictor(args, ranks, loaders, split, reader, own)
     parameters = sum(count_parameters(pipeline.net) for pipeline in predict.pipelines)
     batch_size = loaders[0].setting("val_batch_size") * max(1, len(args.device_ids))
@@ -195,10 +208,10 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
         made_by = origin["made_by"]  # which gains any file that the network imported as it ran
         made_by["files"] = without_home(describe_users_files()) | made_by["files"]
         speed = {"latency_ms": predict.latency_ms(), "batch_size": 1 if predict.draws else batch_size}
-        return {"parameters": parameters} | speed | origin
+        return {"parameters": parameters, "flops": predict.flops()} | speed | origin
 
     with reader.of_rank(ranks, batch_size, workers) as batches:
-        score_and_write(args, ranks, split, evaluator, predict, batches, facts, parameters)
+        score_and_write(args, ranks, split, evaluator, predict, batches, facts, parameters, density)
 
 
 def scenes_trained_on(args: Namespace, loader: Loader, dataset: Any) -> int:
@@ -230,7 +243,9 @@ def network_predictor(
         attack = wrap_attack_multi_gpu(attack, args.device_ids)
     pipelines = [ScoringPipeline(net, args.precision, evaluator=evaluator) for net in nets]
     spread = [wrap_pipeline_multi_gpu(pipeline, args.device_ids) for pipeline in pipelines]
-    return NetworkPredictor(spread, reader, ranks.device, partial(truths_in, split), split.spec.modes, attack, True)
+    return NetworkPredictor(
+        spread, reader, ranks.device, partial(truths_in, split), split.spec.modes, attack, True, args.draws
+    )
 
 
 def open_model(args: Namespace, ranks: Ranks, path: str | None) -> Loader:
@@ -285,13 +300,16 @@ def shared_dataset(args: Namespace, loaders: list[Loader]) -> Any:
 
 
 def score_own_batches(args: Namespace, ranks: Ranks, loader: Loader, dataset: Any, workers: int, seen: int) -> None:
-    """Write metrics.json alone, for a batch type of the user's own: it has no ids or city frame to write."""
+    """Write metrics.json alone: for a network that forecasts nothing, or a batch type that has no ids or city frame."""
     extras = (args.submission, args.baseline, args.labels, args.top_k, args.device_ids, args.model_path[1:])
-    validation = Validation(dataset, loader.get_loss_fn(), loader.get_evaluator(), ranks, args.precision, args.seed)
-    if args.mode == "test" or args.attack is not None or any(extras):
-        raise UserError("with a batch type of its own, a config can only be scored by its evaluator, on --mode val.")
-    net, progress = load_network(loader, args.compile), ranks.is_main and not args.no_pbar
-    metrics = validation.run(net, loader.setting("val_batch_size"), workers, progress)
+    net, evaluator = load_network(loader, args.compile), loader.get_evaluator()
+    validation = Validation(dataset, net, loader.get_loss_fn(), evaluator, ranks, args.precision, args.seed)
+    if args.mode == "test" or args.attack is not None or args.draws > 1 or any(extras):
+        raise UserError(
+            "with a batch type of its own, or without forecasts, a config can only be scored by its evaluator and its "
+            "loss, on --mode val."
+        )
+    metrics = validation.run(loader.setting("val_batch_size"), workers, ranks.is_main and not args.no_pbar)
     if ranks.is_main:
         counts = {"scenes": len(dataset)} | ({"seen": seen} if seen else {})
         write_json((args.output_dir or new_folder("eval")) / "metrics.json", metrics | counts)

@@ -1,4 +1,4 @@
-"""Write a Routecast or Lanecast model to ONNX."""
+"""Write a Routecast or Lanecast model to ONNX, or any checkpoint's weights without the state of its training."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -8,12 +8,12 @@ from utils.flags import add_trust_flags, new_parser
 
 def build_parser() -> ArgumentParser:
     parser = new_parser(
-        "Write a Routecast or Lanecast model to ONNX: tracks and lanes in, forecasts out.",
+        "Write a Routecast or Lanecast model to ONNX: tracks and lanes in, forecasts out. Or write weights alone.",
         "python export.py --model_path runs/first/best.tar --output routecast.onnx",
     )
     add = parser.add_argument_group("files").add_argument
     add("--model_path", required=True, metavar="CKPT")
-    add("--output", type=Path, required=True, metavar="FILE")
+    add("--output", type=Path, required=True, metavar="FILE", help=".onnx, or .tar for a checkpoint of weights alone")
     add("--masks", action="store_true", help="add the input lane_valid, for lanes that are padded to a fixed size")
     add_trust_flags(parser)
     return parser
@@ -40,6 +40,7 @@ from models.lanecast.portable import PortableLanecast
 from models.portable import axis_of, onnx_inputs, padded
 from models.routecast.network import Routecast
 from models.routecast.portable import PortableRoutecast
+from utils.checkpoint import load_checkpoint, save_checkpoint
 from utils.errors import UserError, run_script
 from utils.files import atomic
 
@@ -47,6 +48,7 @@ VERSION = 1
 TOLERANCE_M = 1e-3
 _PADDING = 3  # rows of it in the scenes that a model with masks is traced and checked with
 _MOST_ROWS = 2**24  # PyTorch 2.6 cannot trace a size that has no bound
+_TRAINING_STATE = ("opt_state", "scaler", "loss_state", "live_state_dict", "history")
 
 
 def export(net: Lanecast | Routecast, example: Scene, path: Path, masks: bool = False) -> None:
@@ -114,12 +116,26 @@ def _with_signals(scene: Scene) -> Scene:
     return replace(scene, lanes=replace(scene.lanes, signal=state[:, None].repeat(scene.spec.steps, 1)))
 
 
+def export_weights(source: str, path: Path) -> None:
+    """Copy a checkpoint without its optimiser and its history. Its config and its record of training data stay."""
+    checkpoint = load_checkpoint(source)
+    if "format" not in checkpoint:
+        raise UserError(f"{source} was not written by train.py, so it has no config to keep with its weights.")
+    if path.exists() and "opt_state" in load_checkpoint(path):
+        raise UserError(f"{path} is the checkpoint of a run, which would be lost. Choose another --output.")
+    save_checkpoint(path, {key: value for key, value in checkpoint.items() if key not in _TRAINING_STATE})
+    print(f"{path}: {path.stat().st_size:,} bytes, of {Path(source).stat().st_size:,}")
+
+
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
+    if args.output.suffix.lower() not in (".onnx", ".tar"):
+        raise UserError(f"--output {args.output} must end in .onnx, or in .tar for the weights alone.")
+    if args.output.suffix.lower() == ".tar":
+        export_weights(args.model_path, args.output)
+        return
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(f"exporting needs more packages: pip install {' '.join(missing)}")
-    if args.output.suffix.lower() != ".onnx":
-        raise UserError(f"--output {args.output} must end in .onnx.")
     predictor = Predictor.from_checkpoint(
         args.model_path, "cpu", shipped_only=args.shipped_only, trust_code=args.trust_code
     )

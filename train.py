@@ -32,7 +32,7 @@ def build_parser() -> ArgumentParser:
     add("--freeze", nargs="+", action="extend", default=[], metavar="PATTERN", help="keep these, as in 'encoder.*'")
     add("--allow_changes", action="store_true", help="resume although the config or the data differ")
     add("--save_every", type=at_least(0), default=2000, metavar="STEPS", help="default: %(default)s")
-    add("--rank_metric", default="brier_fde_k", metavar="KEY", help="chooses best.tar; default: %(default)s")
+    add("--rank_metric", metavar="KEY", help="chooses best.tar; default: brier_fde_k, or without forecasts, loss")
     add("--logger_writer", action="store_true", help="write TensorBoard events, as is the default")
     add("--dry_run", action="store_true", help="print the config and the parameters, check --model_path, and stop")
     add_machine_flags(parser)
@@ -54,7 +54,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from data.batch import padded_to_few_sizes
+from data.batch import Batch, padded_to_few_sizes
 from data.scene import crop
 from evaluation.forecast import split_scenes
 from evaluation.report import SEEN_MARK
@@ -63,17 +63,17 @@ from loader.batches import Batches, RankBatch, Sampler, seed_everything, share_c
 from loader.construct import without_storage
 from loader.loader import is_trainable, unwrap
 from loader.mix import Mix, Part
-from loader.predictor import Pipeline, autocast, run_network
+from loader.predictor import autocast, forecast_rows, run_network
 from loader.run import Logger, Run
 from loader.score import Validation
 from loader.seen import count_seen, trained_on
-from models.base import offers_terms
+from models.base import RunProgress, makes_forecasts, offers_terms, with_future
 from utils.devices import describe_device, tuned_for
 from utils.distributed import Ranks, StopRequest, join
 from utils.errors import UserError, nearest, run_script, some
 from utils.optimizer import Optimizer, OptSettings, RunPlan, WeightAverage, group_parameters
 from utils.processes import peak_memory_mb
-from utils.tensors import build_log_buffer
+from utils.tensors import build_log_buffer, to_device
 
 SKIPS_IN_A_ROW = {"fp32": 10, "bf16": 10, "fp16": 30}  # fp16 skips steps while it finds its loss scale
 SHOWN = {"loss", "minade_k", "minfde_k", "mr_k", "brier_fde_k"}
@@ -129,7 +129,7 @@ class Step:
             with nullcontext() if exchanges else self.model.no_sync():
                 inputs = self.net.pre_process(batch)  # in float32
                 with autocast(device, self.precision):
-                    out = self.model(inputs)
+                    out = self.model(inputs, *with_future(self.net, batch))
                 del inputs  # which would else add to the step's peak memory
                 losses = self._weighted_losses(out, batch, weight, step_counts)
                 loss = losses["loss"]
@@ -170,7 +170,7 @@ class Step:
         losses = {
             name: (total * scale).sum() for (name, (total, _)), scale in zip(terms.items(), of_terms, strict=True)
         }
-        return losses | {"loss": torch.stack(list(losses.values())).sum()}
+        return losses | {"loss": torch.stack(self.loss_fn.summed(losses)).sum()}
 
     @torch.no_grad()
     def _count_ahead(self, rank_batch: RankBatch, batches: list[Any], number: int) -> Tensor | None:
@@ -186,7 +186,7 @@ class Step:
             count = self.loss_fn.counts(batch)
             if count is None:  # the data alone do not settle it
                 seed_everything(self.seed, number, self.ranks.rank, micro, 1)
-                out = run_network(self.net, batch, self.ranks.device, self.precision)
+                out = run_network(self.net, batch, self.ranks.device, self.precision, for_loss=True)
                 count = _counts(self.loss_fn.terms(out, batch))
             counts.append(count * (weight > 0))
         self._restore_buffers(buffers)
@@ -286,11 +286,11 @@ class Trainer:
         loss_fn = loader.get_loss_fn()
 
         def validation_of(part: Part) -> Validation:
-            return Validation(part.val, loss_fn, loader.get_evaluator(), ranks, args.precision, args.seed)
+            evaluator = loader.get_evaluator()
+            return Validation(part.val, unwrap(model), loss_fn, evaluator, ranks, args.precision, args.seed)
 
         self.validation = validation_of(mix.parts[0])
-        if self.validation.knows_all_names and not args.rank_metric.endswith("loss"):
-            self.check_rank_metric(self.validation.metric_names)
+        args.rank_metric = args.rank_metric or ("brier_fde_k" if makes_forecasts(unwrap(model)) else "loss")
         self.higher_is_better = args.rank_metric in self.validation.higher_is_better
         plan = RunPlan(self.epochs, self.sampler.total_steps(run.progress, self.epochs), self.higher_is_better)
         optimizer = loader.get_optimizer(model, plan)
@@ -308,6 +308,10 @@ class Trainer:
         self.is_val_seen, run.trained_on = is_seen[0], torch.from_numpy(keys)
         others = zip(mix.parts[1:], is_seen[1:], strict=True)
         self.other_validations = {part.name: validation_of(part) for part, seen in others if part.val and not seen}
+        if self.validation.knows_all_names and args.rank_metric not in self.validation.metric_names:
+            with self.step.averaged():
+                names = [*self.validation.metric_names, *self.validation.loss_names()]
+            self.check_rank_metric(names + [f"{part}/{name}" for part in self.other_validations for name in names])
         run.open(loader, mix.fingerprints(), settings | {"device": ranks.device.type}, mix.spec, warnings)
         for line in mix.describe():
             run.logger.print(line)
@@ -336,6 +340,7 @@ class Trainer:
                 monitor.start_epoch()
                 for _ in (bar := tqdm(self.sampler.steps(run.progress), title, leave=False, disable=not self.bars)):
                     rank_batch, batches = monitor.wait_for(stream)
+                    self.tell_progress(rank_batch.epoch + rank_batch.fraction)
                     if needs_warm_up:
                         step.warm_up_ddp(rank_batch, batches, run.progress.step)
                         needs_warm_up = False
@@ -352,6 +357,11 @@ class Trainer:
                     return signal
         return 0
 
+    def tell_progress(self, epoch: float) -> None:
+        for part in (self.step.net, self.step.loss_fn):
+            if isinstance(getattr(part, "run_progress", None), RunProgress):
+                part.run_progress = RunProgress(self.run.progress.step, epoch, epoch / self.epochs)
+
     def end_epoch(self, stop: StopRequest, summary: str) -> int:
         """Validate if it is due, and save. Returns the signal that stopped the validation, or 0."""
         run, args, done = self.run, self.args, self.run.progress.epoch + 1
@@ -362,6 +372,7 @@ class Trainer:
         metrics = None
         if done % self.loader.setting("val_interval") == 0 or done == self.epochs:
             self.save()  # a stop or a crash from here on costs only the validation
+            self.tell_progress(done)
             metrics = self.validate(stop)
             if signal := stop.anywhere():
                 return signal
@@ -382,9 +393,9 @@ class Trainer:
     def validate(self, stop: StopRequest) -> dict[str, float]:
         with self.step.averaged() as net:
             batch_size, report = self.loader.setting("val_batch_size"), self.run.logger.print
-            metrics = self.validation.run(net, batch_size, self.workers, self.bars, stop.anywhere, report)
+            metrics = self.validation.run(batch_size, self.workers, self.bars, stop.anywhere, report)
             for part, validation in self.other_validations.items():
-                of_part = validation.run(net, batch_size, self.workers, self.bars, stop.anywhere, report)
+                of_part = validation.run(batch_size, self.workers, self.bars, stop.anywhere, report)
                 metrics |= {f"{part}/{name}": value for name, value in of_part.items()}
             if self.ranks.is_main and not stop.here():
                 figures = sample_figures(net, self.validation, self.ranks.device)
@@ -398,7 +409,7 @@ class Trainer:
     def check_rank_metric(self, known: list[str]) -> None:
         name = self.args.rank_metric
         if name not in known:
-            raise UserError(f"--rank_metric {name} is not among the evaluator's metrics. {nearest(name, known)}")
+            raise UserError(f"--rank_metric {name} is not among the metrics or the losses. {nearest(name, known)}")
 
 
 # --- What training reports as it goes ---
@@ -487,15 +498,17 @@ class Monitor:
 
 @torch.no_grad()
 def sample_figures(net: Any, validation: Validation, device: torch.device) -> dict[str, Any]:
-    """Draw a few scenes with their forecasts, if the data set has scenes and batches that can be drawn."""
+    """Draw a few scenes with their forecasts, if they can be drawn, and the network's own `figures` of them."""
     from evaluation.plot import draw  # Matplotlib is slow to load, and only rank 0 draws
 
     store, batches = validation.store, validation.batches
-    if store is None:
-        return {}
-    batch = batches.take(list(range(0, len(batches), math.ceil(len(batches) / FIGURES)))).past
-    figures = {}
-    for number, forecast in enumerate(split_scenes(Pipeline(net, device)(batch))):
+    taken = to_device(batches.take(list(range(0, len(batches), math.ceil(len(batches) / FIGURES)))), device)
+    figures = dict(net.figures(taken.labelled)) if callable(getattr(net, "figures", None)) else {}
+    if store is None or not makes_forecasts(net):
+        return figures
+    post_out = net.post_process(run_network(net, taken.past, device, "fp32"))
+    can_be_drawn = isinstance(taken.past, Batch) and {"traj_pred", "agent_traj"} & set(post_out)
+    for number, forecast in enumerate(split_scenes(forecast_rows(net, post_out, taken.past)) if can_be_drawn else ()):
         if forecast.scene_id in store.positions and forecast.is_finite:
             scene = crop(store.find(forecast.scene_id), *(spec_of(batches.datasets[0]) or store.spec).horizon)
             figures[f"scene_{number}"] = draw(scene, [("", forecast)], inches=5)

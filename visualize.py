@@ -17,14 +17,17 @@ def build_parser() -> ArgumentParser:
     group.add_argument("--mode", choices=SPLITS, default="val", help="default: %(default)s")
     add = group.add_mutually_exclusive_group(required=True).add_argument
     add("--scene", metavar="ID")
-    add("--worst", type=at_least(1), metavar="N", help="the scenes with the first file's highest minfde_k")
+    add("--worst", type=at_least(1), metavar="N", help="the scenes with the first file's highest error")
+    add("--differ", type=at_least(1), metavar="N", help="the scenes on which the first two files differ most")
     add("--recording", metavar="ID", help="animate one of the features' recordings; or a log's folder, or a table")
+    group.add_argument("--by", metavar="COLUMN", help="of scenes.csv, for --worst and --differ; default: minfde_k")
+    group.add_argument("--where", nargs="+", default=[], metavar="TEST", help="as in kind=cyclist 'speed_m_s>5'")
     add = add_recording_flags(parser, "show every Nth scene; default: 100 at the most")
     add("--model_path", metavar="CKPT", help="forecast every agent with this, in place of --predictions")
     add_trust_flags(parser)
     add = parser.add_argument_group("figure").add_argument
     add("--predictions", nargs="+", default=[], type=Path, metavar="FILE", help="one panel each")
-    add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf or .gif; --worst adds each id")
+    add("--output", type=Path, required=True, metavar="FILE", help=".png, .svg, .pdf, .gif; or one .html of many")
     add("--titles", nargs="+", default=[], metavar="TEXT", help="one for each file; default: its path")
     add("--title", metavar="TEXT", help="above all panels, or '' for none; default: the scene's id")
     add("--no_errors", action="store_false", dest="errors", help="do not say how far off each forecast is")
@@ -55,11 +58,9 @@ from data.recordings.layouts import Layout, files_with
 from data.scene import Scene, crop
 from data.store import Store
 from data.vocabulary import RECORDINGS, Role
-from evaluation.metrics.displacement import Displacement
+from evaluation.failures import Failure, find_failures, page
 from evaluation.plot import Panel, draw, save_recording, save_scene
-from evaluation.predictions import PredictionFile
-from evaluation.scores import Scores
-from evaluation.split import Split, is_interactive, open_predictions
+from evaluation.split import is_interactive, open_predictions
 from loader import Predictor
 from utils.errors import UserError, nearest, run_script
 from utils.files import atomic, file_name
@@ -69,23 +70,6 @@ SUFFIXES = (".png", ".svg", ".pdf", ".gif")
 RECORDING_FRAMES = 100  # the most, unless --stride says otherwise
 _OPTIONS = ("inches", "title", "zoom", "heading_up", "other_modes", "world_panels", "errors")  # flags that `draw` takes
 ID_BYTES = 150  # of a scene's id in a file's name, which may have 255 in all
-
-
-def worst_scenes(store: Store, files: Sequence[PredictionFile], count: int) -> dict[str, str]:
-    """Return the scenes that the first file predicts worst, each with the id of its worst scored agent."""
-    if not files or not store.labelled:
-        raise UserError("--worst needs --predictions, and a split with labels.")
-    split = Split(store, None, None, True, files[0].horizon(store.spec), files[0].interactive)
-    scores = Scores(split.spec, joint=False, metric_types=[Displacement])
-    split.match(files[0])
-    for note in split.notes:
-        print(f"note: {note}")
-    for truth in map(split.truth, split.scene_ids):
-        forecast = files[0].forecast(truth.scene_id, truth.track_ids[0])
-        scores.add(truth, forecast)
-    error_m = np.where(scores.column("headline") > 0, scores.column("minfde_k"), -1)  # [agents of all scenes]
-    scene_ids = np.array(scores.scene_ids)[scores.column("scene").astype(int)]
-    return {one: scores.track_ids[np.where(scene_ids == one, error_m, -2).argmax()] for one in scores.worst(count)}
 
 
 def with_focal(scene: Scene, track_id: str) -> Scene:
@@ -101,6 +85,7 @@ def save(scene: Scene, panels: Sequence[Panel], path: Path, **options: Any) -> N
             save_scene(scene, panels, scratch, options)
         else:
             draw(scene, panels, **options).savefig(scratch)
+    print(path)
 
 
 def with_its_map(store: Store, scene_id: str) -> Scene:
@@ -126,10 +111,10 @@ class TitledForecasts:
                 args.model_path, shipped_only=args.shipped_only, trust_code=args.trust_code
             )
         paths = [Path(args.model_path)] if args.model_path else args.predictions
-        self._titles = args.titles or ["/".join(path.parts[-2:]) for path in paths]
-        if len(self._titles) != len(paths):
+        self.titles = args.titles or ["/".join(path.parts[-2:]) for path in paths]
+        if len(self.titles) != len(paths):
             raise UserError(
-                f"--titles has {len(self._titles)} titles for {len(paths)} files of --predictions. Give one each."
+                f"--titles has {len(self.titles)} titles for {len(paths)} files of --predictions. Give one each."
             )
 
     def with_panels(self, scene: Scene) -> tuple[Scene, list[Panel]]:
@@ -141,7 +126,7 @@ class TitledForecasts:
             scene = crop(scene, *(self.files[0].horizon(scene.spec) if self.files else scene.spec.horizon))
             scene = with_pair_as_targets(scene) if is_interactive(self.files) else scene
             forecasts = [file.forecast(scene.id, scene.tracks.ids[0], scene.spec.pred_len) for file in self.files]
-        return scene, list(zip(self._titles, forecasts, strict=True))
+        return scene, list(zip(self.titles, forecasts, strict=True))
 
 
 def scenes_in_store(args: Namespace) -> dict[int, Scene]:
@@ -186,30 +171,45 @@ def animate_recording(args: Namespace, forecasts: TitledForecasts, options: dict
 
 def draw_scenes(args: Namespace, forecasts: TitledForecasts, options: dict[str, Any]) -> None:
     store = Store(args.features_dir / args.mode)
-    worst = worst_scenes(store, forecasts.files, args.worst) if args.worst else {}
-    for rank, scene_id in enumerate(worst if args.worst else [args.scene], 1):
-        path, whole = args.output, with_its_map(store, scene_id)
+    if args.scene:
+        whole = with_its_map(store, args.scene)
         scene, panels = forecasts.with_panels(whole)
-        if args.worst:
-            short_id = file_name(scene_id).encode()[:ID_BYTES].decode(errors="ignore")
-            path = path.with_stem(f"{path.stem}-{rank:02d}-{short_id}")
-            scene = with_focal(scene, worst[scene_id])
         if args.routes is not None and forecasts.predictor:
             track_id = args.routes or scene.tracks.ids[scene.tracks.role.argmin()]
             options = options | {"sketch": forecasts.predictor.sketch(whole, track_id)}
             scene = with_focal(scene, track_id)
-        save(scene, panels, path, **options)
-        print(path)
+        save(scene, panels, args.output, **options)
+        return
+
+    def drawn(failure: Failure) -> tuple[Scene, list[Panel]]:
+        scene, panels = forecasts.with_panels(with_its_map(store, failure.scene_id))
+        return with_focal(scene, failure.track_id), panels
+
+    by = args.by or "minfde_k"
+    failures = find_failures(store, forecasts.files, args.worst or args.differ, by, args.where, bool(args.differ))
+    if args.output.suffix.lower() == ".html":
+        title = f"The {'largest differences in' if args.differ else 'highest'} {by}"
+        title, options["title"] = args.title or title + f", where {' and '.join(args.where)}" * bool(args.where), ""
+        figures = ((failure, draw(*drawn(failure), **options)) for failure in failures)
+        with atomic(args.output) as scratch:
+            scratch.write_text(page(title, forecasts.titles, figures), encoding="utf-8")
+        print(args.output)
+        return
+    for rank, failure in enumerate(failures, 1):
+        short_id = file_name(failure.scene_id).encode()[:ID_BYTES].decode(errors="ignore")
+        save(*drawn(failure), args.output.with_stem(f"{args.output.stem}-{rank:02d}-{short_id}"), **options)
 
 
 def check_flags(args: Namespace) -> None:
-    suffixes = (".gif",) if args.recording else SUFFIXES
+    suffixes = (".gif",) if args.recording else SUFFIXES if args.scene else (*SUFFIXES, ".html")
     if args.output.suffix.lower() not in suffixes:
         raise UserError(f"--output {args.output} must end in one of {', '.join(suffixes)}.")
     if not (args.features_dir or args.recording):
         raise UserError("name the folder that preprocess.py wrote with --features_dir.")
     if args.routes is not None and not (args.scene and args.model_path):
         raise UserError("--routes needs --scene and --model_path.")
+    if (args.by or args.where) and not (args.worst or args.differ):
+        raise UserError("--by and --where are for --worst and --differ.")
     if args.stride and not args.recording:
         raise UserError("--stride is for --recording.")
     if (args.lanes or args.columns or args.types or args.clock_hz) and args.features_dir:

@@ -13,14 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from data.vocabulary import FOLD
 from evaluation.intervals import Groups, groups_of, interval, resampled_means
 from evaluation.metrics.displacement import Av1Displacement, DrivableAreaCompliance, OffRoad, WindowErrors, WorldErrors
 from evaluation.metrics.nuscenes import ListErrors
 from evaluation.metrics.waymo import CELL_KEYS
-from evaluation.report import SEEN_MARK, TOTALS_FILE, VERSION, SceneTotals, as_text, flat_metrics, read_totals, table
+from evaluation.report import (
+    SEEN_MARK,
+    TOTALS_FILE,
+    VERSION,
+    SceneTotals,
+    as_text,
+    flat_metrics,
+    read_agent_rows,
+    read_totals,
+    table,
+)
 from utils.errors import UserError, nearest, some
 
 # --- One folder that eval.py wrote, read back ---
@@ -28,7 +37,7 @@ from utils.errors import UserError, nearest, some
 
 _FIRST_RELEASES_K = 6  # its reports name no K
 _WAY_OUT = "eval.py --predictions scores the folder's predictions.parquet again."
-_ID_COLUMNS = {"scenario_id": str, "track_id": str}
+COSTS = {"parameters": ",.0f", "flops": ",.0f", "latency_ms": ".2f"}  # keys of report.json, and how they are written
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,8 @@ class Result:
     folder: Path
     k: int
     miss_m: float | None  # None if it was not recorded
-    values: dict[str, float]  # by the keys of metrics.json
+    values: dict[str, float]  # by the keys of metrics.json, and those of COSTS
+    batch_size: int | None  # at which its latency was measured
     higher_is_better: list[str]
     variants: list[str]  # what was scored beside the forecasts, such as "attack". Its keys start with that word
     official_names: dict[str, str]
@@ -81,7 +91,8 @@ def read_result(folder: Path) -> Result:
             folder=folder,
             k=report.get("k", _FIRST_RELEASES_K),
             miss_m=report.get("miss_m"),
-            values=values,
+            values=values | {name: float(report[name]) for name in COSTS if name in report},
+            batch_size=report.get("batch_size"),
             higher_is_better=report.get("higher_is_better", []),
             variants=list(report["compared"]),
             official_names=report.get("official_names", {}),
@@ -114,8 +125,7 @@ def _read_scenes(folder: Path, report: dict[str, Any], values: dict[str, float])
 
 def _totals_of_focal_agents(path: Path) -> SceneTotals:
     """Rebuild the totals from scenes.csv, for a folder that has none, from its focal agents' rows."""
-    rows = pd.read_csv(path, converters=_ID_COLUMNS)
-    rows["scenario_id"] = rows["scenario_id"].str.removeprefix("'")  # which kept it as text for a spreadsheet
+    rows = read_agent_rows(path)
     scene_ids = rows["scenario_id"].unique()
     focal = rows[rows["role"] == "focal"].set_index("scenario_id").select_dtypes("number").reindex(scene_ids)
     totals = {name: (column.fillna(0).to_numpy(), column.notna().to_numpy(int)) for name, column in focal.items()}
@@ -230,7 +240,7 @@ def usual_metrics(results: Sequence[Result]) -> list[str]:
     if "minade_5" in results[0].values:  # and those on nuScenes these
         rare = set(ListErrors.names) - {"minade_5", "minade_10", "mr_5", "mr_10", "minfde_1"}
     of_variants = tuple(f"{variant}_" for variant in results[0].variants)
-    return [key for key in shared_metrics(results) if key not in rare and not key.startswith(of_variants)]
+    return [key for key in shared_metrics(results) if key not in rare | set(COSTS) and not key.startswith(of_variants)]
 
 
 def choose_columns(results: Sequence[Result], wanted: Sequence[str], folds: Sequence[str]) -> list[Column]:
@@ -419,15 +429,16 @@ def _grid(
     """Return the header, the rows of means, and the rows of differences. `stacked` gives intervals their own rows."""
     header = ["group", "runs", *(style.text(column.heading) for column in summary.columns)]
     best = _best_means(summary, digits)
+    forms = [COSTS.get(column.metric, f".{digits}f") for column in summary.columns]
     means = []
     for row in summary.rows:
-        cells = [_mean(cell, top, style, digits) for cell, top in zip(row.cells, best, strict=True)]
+        cells = [_mean(*one, style, digits) for one in zip(row.cells, best, forms, strict=True)]
         means.append([style.text(row.name), str(row.runs), *cells])
 
     differences = []
     for row in summary.rows[1:]:
         name = f"{style.text(row.name)} {style.minus} {style.text(summary.rows[0].name)}"
-        gaps = [style.signed(f"{cell.difference:+.{digits}f}") for cell in row.cells]
+        gaps = [style.signed(f"{cell.difference:+{form}}") for cell, form in zip(row.cells, forms, strict=True)]
         intervals = [_interval(cell, style, digits) for cell in row.cells]
         if stacked:
             differences += [[name, "", *gaps], ["", "", *intervals]]
@@ -446,11 +457,12 @@ def _best_means(summary: Summary, digits: int) -> list[float | None]:
     return best
 
 
-def _mean(cell: TableCell, best: float | None, style: _Style, digits: int) -> str:
-    text = f"{cell.mean:.{digits}f}"
+def _mean(cell: TableCell, best: float | None, form: str, style: _Style, digits: int) -> str:
+    text = f"{cell.mean:{form}}"
     if round(cell.mean, digits) == best:
         text = style.bold(text)
-    return text if cell.std is None else f"{text} {style.plus_minus} {cell.std:.{digits}f}"
+    is_a_count = "," in form and not cell.std
+    return text if cell.std is None or is_a_count else f"{text} {style.plus_minus} {cell.std:{form}}"
 
 
 def _interval(cell: TableCell, style: _Style, digits: int) -> str:

@@ -12,7 +12,7 @@ from data.shared_keys import SharedKeys
 from data.spec import AV1, Spec
 from data.vocabulary import Kind, Role
 from evaluation.forecast import FOCAL, Forecast, split_scenes, target_rows
-from evaluation.metrics.base import MISS_M, Metric
+from evaluation.metrics.base import MISS_M, Metric, Nll
 from evaluation.metrics.displacement import DrivableAreaCompliance, OffRoad
 from evaluation.scores import Scores
 from evaluation.truth import Truth, truths_of
@@ -46,9 +46,14 @@ class TrajPredictionEvaluator:
         self._found_types: dict[tuple[str, ...], list[type[Metric]]] = {}
         self.metric_names = self._batch_scores(self.spec).metric_names
 
-    def new_scores(self, spec: Spec, agents: str, k: int | None = None) -> Scores:
-        """Make empty scores for the data set's metrics and the config's. `agents` says who is predicted."""
+    def new_scores(self, spec: Spec, agents: str, k: int | None = None, density: bool = False) -> Scores:
+        """Make empty scores for the data set's metrics and the config's. `agents` says who is predicted.
+
+        For a network with a `density`, they gain `nll`, unless a metric of the user's has that name.
+        """
         metric_types = self._metric_types(spec)
+        if density and not any("nll" in build.names for build in metric_types):
+            metric_types = [*metric_types, Nll]
         return Scores(spec, agents != "focal", self.miss_thres, k=k, agents=agents, metric_types=metric_types)
 
     def scored(self, data: Batch) -> int:

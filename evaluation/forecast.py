@@ -30,6 +30,7 @@ class Forecast:
     prob: np.ndarray  # [agents, modes]
     error_m: np.ndarray | None = None  # [agents, modes, steps]: how far off the model expects a point of the best mode
     joint: bool = False  # whether mode k of every agent is one world, whose probability they all share
+    nll: np.ndarray | None = None  # [agents]: while it is scored, the true paths' negative log density, or NaN
 
     def __post_init__(self) -> None:
         if self.joint and (np.abs(self.prob - self.prob[:1]) > 0).any():  # NaN passes: it is reported as such
@@ -59,8 +60,8 @@ class Forecast:
                 "other --agents, or by a network that predicts the focal agent alone?"
             )
         rows = [place[track] for track in track_ids]
-        error_m = None if self.error_m is None else self.error_m[rows]
-        return Forecast(self.scene_id, list(track_ids), self.xy[rows], self.prob[rows], error_m, self.joint)
+        error_m, nll = (None if values is None else values[rows] for values in (self.error_m, self.nll))
+        return Forecast(self.scene_id, list(track_ids), self.xy[rows], self.prob[rows], error_m, self.joint, nll)
 
     def offered(self, track_ids: Sequence[str]) -> "Forecast":
         """Keep those of these tracks that it has, in this order."""
@@ -115,6 +116,7 @@ def target_rows(post_out: dict[str, Any], batch: Batch, joint: bool = False) -> 
         "prob": prob / prob.sum(1, keepdim=True),
         "error_m": error_m,
         "joint": [joint] * len(pairs),
+        "nll": post_out["agent_nll"][rows].double() if "agent_nll" in post_out else None,
     }
 
 
@@ -129,7 +131,7 @@ def _to_source_steps(spec: Converted) -> Tensor:
 
 def split_scenes(rows: Rows) -> list[Forecast]:
     """Turn the rows of a batch into one `Forecast` a scene."""
-    xy, prob, error_m, focal = to_ndarray((rows["xy"], rows["prob"], rows["error_m"], rows["focal"]))
+    xy, prob, error_m, focal, nll = to_ndarray([rows.get(key) for key in ("xy", "prob", "error_m", "focal", "nll")])
     forecasts = []
     for start, stop in itertools.pairwise([*focal.nonzero()[0], len(focal)]):
         forecast = Forecast(
@@ -139,6 +141,7 @@ def split_scenes(rows: Rows) -> list[Forecast]:
             prob=prob[start:stop],
             error_m=None if error_m is None else error_m[start:stop],
             joint=rows["joint"][start],
+            nll=None if nll is None else nll[start:stop],
         )
         forecasts.append(forecast)
     return forecasts

@@ -1,13 +1,12 @@
 """Scores with their intervals, as a printed table and as files: report.json, metrics.json and the scenes' own rows."""
 
-import csv
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,7 +14,7 @@ from data.spec import AV1, AV2, NUSCENES
 from data.vocabulary import Kind, Role
 from evaluation.intervals import Groups, bootstrap_each, differences, estimates
 from evaluation.scores import Scores, Totals
-from evaluation.truth import MANOEUVRES
+from evaluation.truth import CIRCUMSTANCES, MANOEUVRES
 from utils.errors import UserError
 from utils.files import atomic, write_json
 
@@ -48,6 +47,7 @@ VERSION = 1
 SEEN_MARK = "(seen in training)"
 _BREAK_DOWN_METRICS = ["minade_k", "minfde_k", "mr_k", "brier_fde_k", "off_road"]
 _BREAK_DOWNS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOEUVRES}
+_BY_QUARTILE = {"speed": "speed_m_s", "crowding": "neighbours", "cv_error": "cv_error_m"}
 _WORST_SCENES = 10
 
 
@@ -67,16 +67,37 @@ def build_report(
         report["groups"] = int(groups.max()) + 1
     official = OFFICIAL_NAMES.get(scores.data_ver, {})
     report["official_names"] = {ours: theirs for ours, theirs in official.items() if ours in report["metrics"]}
-    for column, labels in _BREAK_DOWNS.items():
-        parts = {
-            label: scores.totals(scores.column(column) == i, _BREAK_DOWN_METRICS) for i, label in enumerate(labels)
-        }
+    for column, chosen in _break_downs(scores).items():
+        parts = {label: scores.totals(agents, _BREAK_DOWN_METRICS) for label, agents in chosen.items()}
         report[f"by_{column}"] = bootstrap_each({label: totals for label, totals in parts.items() if totals}, groups)
     report["compared"] = {
         label: {"metrics": estimates(other, groups), "difference": differences(scores, other, groups)}
         for label, other in others.items()
     }
     return report | {"worst": scores.worst(_WORST_SCENES), "unlabelled": scores.unlabelled} | facts
+
+
+def _break_downs(scores: Scores) -> dict[str, dict[str, np.ndarray]]:
+    """Return the agents of each row, [agents], of each break-down. A number is cut at its quartiles."""
+    found = {
+        column: {label: scores.column(column) == number for number, label in enumerate(labels)}
+        for column, labels in _BREAK_DOWNS.items()
+    }
+    for title, column in _BY_QUARTILE.items():
+        values = scores.column(column)
+        if np.isfinite(values).any():
+            quarter = np.searchsorted(np.nanquantile(values, [0.25, 0.5, 0.75]), values)
+            parts = [quarter == number for number in np.unique(quarter)]
+            found[title] = {"{:g} to {:g}".format(*np.quantile(values[part], [0, 1]).round(2)): part for part in parts}
+    return found
+
+
+def spread_of(draws: Sequence[Scores]) -> dict[str, Any]:
+    """Return each metric's mean and sample standard deviation over a sampler's draws."""
+    values = [draw.values() for draw in draws]
+    columns = {name: np.array([one[name] for one in values]) for name in values[0]}
+    spread = {name: {"mean": float(one.mean()), "std": float(one.std(ddof=1))} for name, one in columns.items()}
+    return {"count": len(draws), "metrics": spread}
 
 
 def format_report(report: dict[str, Any]) -> str:
@@ -90,6 +111,10 @@ def format_report(report: dict[str, Any]) -> str:
     rows += [[name, f"{value:.3f}", *[""] * (len(columns) - 1)] for name, value in report.get("evaluator", {}).items()]
     mark = f" {SEEN_MARK}" if report.get("seen") else ""
     header = [f"{report['scenes']} scenes{mark}", *columns]
+    if draws := report.get("draws"):
+        header.append(f"over {draws['count']} draws")
+        spread = {name: "{mean:.3f} +- {std:.3f}".format(**one) for name, one in draws["metrics"].items()}
+        rows = [[*row, spread.get(row[0], "")] for row in rows]
     if official := report.get("official_names"):
         header.append("the official scorer's")
         rows = [[*row, official.get(row[0], "")] for row in rows]
@@ -99,14 +124,14 @@ def format_report(report: dict[str, Any]) -> str:
         parts[0] += f"\nThe scenes overlap, so the intervals are over {report['groups']} recordings or stretches."
     if "ensemble" in report:
         parts[0] = f"an ensemble of {report['ensemble']}\n{parts[0]}"
-    for column in _BREAK_DOWNS:
+    for column in [column for column in (*_BREAK_DOWNS, *_BY_QUARTILE) if f"by_{column}" in report]:
         groups = report[f"by_{column}"]
         names = [name for name in _BREAK_DOWN_METRICS if any(name in group for group in groups.values())]
         rows = []
         for label, group in groups.items():
             agents = max(estimate["count"] for estimate in group.values())
             rows.append([label, str(agents), *(cell(group.get(name)) for name in names)])
-        parts.append(table([[f"by {column}{mark}", "agents", *names], *rows]))
+        parts.append(table([[f"by {_BY_QUARTILE.get(column, column)}{mark}", "agents", *names], *rows]))
     parts.append(
         table([["worst scenes", "final error"], *([name, f"{m:.2f} m"] for name, m in report["worst"].items())])
     )
@@ -142,17 +167,30 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     counts = {name: report[name] for name in ("scenes", "agents", "k", "seen") if name in report}
     write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
-    names = scores.names
-    facts = np.column_stack([scores.column(name) for name in ("scene", "kind", "role", "manoeuvre")]).astype(int)
-    values = np.reshape([scores.column(name) for name in names], (len(names), len(facts))).T
-    with atomic(folder / "scenes.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["scenario_id", "track_id", "kind", "role", "manoeuvre", *names])
-        for track, fact, row in zip(scores.track_ids, facts, values, strict=True):
-            scene, kind, role, move = fact.tolist()
-            labels = [_BREAK_DOWNS["kind"][kind], Role(role).name.lower(), MANOEUVRES[move]]
-            numbers = ["" if math.isnan(value) else value for value in row.tolist()]
-            writer.writerow([as_text(scores.scene_ids[scene]), as_text(track), *labels, *numbers])
+    rows = agent_rows(scores)
+    rows[ID_COLUMNS] = rows[ID_COLUMNS].map(as_text)
+    with atomic(folder / "scenes.csv") as scratch:
+        rows.to_csv(scratch, index=False, lineterminator="\r\n")
+
+
+ID_COLUMNS = ["scenario_id", "track_id"]
+
+
+def agent_rows(scores: Scores) -> pd.DataFrame:
+    """Return the table of scenes.csv, with one row a scored agent."""
+    labels = {"scene": scores.scene_ids, "kind": _BREAK_DOWNS["kind"], "role": [role.name.lower() for role in Role]}
+    facts = {
+        name: np.array(own, object)[scores.column(name).astype(int)]
+        for name, own in (labels | {"manoeuvre": MANOEUVRES}).items()
+    }
+    numbers = [*scores.names, *(name for name in CIRCUMSTANCES if np.isfinite(scores.column(name)).any())]
+    ids = dict(zip(ID_COLUMNS, (facts.pop("scene"), scores.track_ids), strict=True))
+    return pd.DataFrame(ids | facts | {name: scores.column(name) for name in numbers})
+
+
+def read_agent_rows(path: Path) -> pd.DataFrame:
+    """Read scenes.csv, without the apostrophes that kept its ids as text."""
+    return pd.read_csv(path, converters=dict.fromkeys(ID_COLUMNS, lambda cell: cell.removeprefix("'")))
 
 
 def as_text(cell: str) -> str:

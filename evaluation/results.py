@@ -11,8 +11,16 @@ from tqdm import tqdm
 from data.vocabulary import Role
 from evaluation.intervals import groups_of
 from evaluation.predictions import write_predictions
-from evaluation.report import TOTALS_FILE, build_report, format_report, variant_key, write_report, write_totals
-from evaluation.scores import MAIN, ScoreAccumulator, ScoredScene
+from evaluation.report import (
+    TOTALS_FILE,
+    build_report,
+    format_report,
+    spread_of,
+    variant_key,
+    write_report,
+    write_totals,
+)
+from evaluation.scores import DRAW, MAIN, ScoreAccumulator, ScoredScene
 from evaluation.split import Split
 from evaluation.submission import Submission, submission_type
 from utils.errors import UserError, some
@@ -96,7 +104,7 @@ class ResultsFolder:
         if split.seen:
             notes.append(f"the model has trained on {split.seen} of these scenes, so this is no score on unseen data")
         others = dict(accumulated.by_variant)
-        scores = others.pop(MAIN, None)
+        scores, draws = others.pop(MAIN, None), [others.pop(label) for label in list(others) if label.startswith(DRAW)]
         if scores and (unlabelled := scores.unlabelled):
             notes.append(f"{len(unlabelled)} scenes have no future and are not scored: {some(unlabelled)}")
         if scores and scores.scene_ids:
@@ -105,6 +113,7 @@ class ResultsFolder:
             rising += [variant_key(label, key) for label in others for key in rising] + list(higher_is_better)
             about: dict[str, Any] = {"data_set": self._describe_data(), "notes": notes, "left_out": split.left_out}
             about |= {"seen": split.seen} if split.seen else {}
+            about |= {"draws": spread_of([scores, *draws])} if draws else {}
             store = split.store
             groups = groups_of(scores.scene_ids, store.variant, split.spec.steps, store.groups) if store else None
             report = build_report(scores, others, facts | about | {"higher_is_better": rising}, groups)
@@ -116,7 +125,8 @@ class ResultsFolder:
             print(f"\n{format_report(report)}\n")
 
         if "parameters" in facts:
-            print("{parameters:,} parameters; {latency_ms:.2f} ms a scene in batches of {batch_size}".format(**facts))
+            cost = "{parameters:,} parameters; {flops:,.0f} FLOPs and {latency_ms:.2f} ms a scene"
+            print(f"{cost.format(**facts)} in batches of {facts['batch_size']}")
         for note in notes:
             print(f"note: {note}")
         if self.args.submission:

@@ -12,13 +12,13 @@ import numpy as np
 from data.spec import DataSet, find_spec
 from evaluation.forecast import Forecast
 from evaluation.metrics.base import MISS_M, AgentMetric, Metric, Resampler, Rules
-from evaluation.truth import MANOEUVRES, Truth, future_checksum, manoeuvre
+from evaluation.truth import CIRCUMSTANCES, MANOEUVRES, Truth, circumstances, future_checksum, manoeuvre
 from utils.errors import UserError, some
 from utils.trust import resolve_subclass
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
 # What stands beside the metrics in scenes.csv and metrics.json, and in a run's history.
-_RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "seen")
+_RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "seen", *CIRCUMSTANCES)
 _RESERVED_IN_HISTORY = ("loss", "epoch", "step", "best")
 
 
@@ -101,7 +101,7 @@ class Scores:
             "role": scored.role.tolist(),
             "manoeuvre": [MANOEUVRES.index(name) for name in manoeuvres],
             "headline": headline[counted].tolist(),
-        }
+        } | {name: values.tolist() for name, values in circumstances(scored).items()}
         by_metric = {}
         for number, metric in enumerate(self.metrics):
             if isinstance(metric, AgentMetric):
@@ -135,7 +135,7 @@ class Scores:
         self.keep(self.rows(truth, forecast))
 
     def column(self, name: str) -> np.ndarray:
-        """Return one value a scored agent, or NaN: a metric, or `scene`, `kind`, `role`, `manoeuvre` or `headline`."""
+        """Return one value a scored agent, or NaN: a metric, or a fact such as `scene`, `kind` or `speed_m_s`."""
         values = np.array(self._by_agent.get(name, ()), np.float64)
         return np.append(values, np.full(len(self.track_ids) - len(values), np.nan))
 
@@ -226,6 +226,7 @@ def _checked_rows(metric: Metric, truth: Truth, forecast: Forecast) -> dict[str,
 # --- A whole split: what the scoring loop adds up ---
 
 MAIN = ""  # the label of the forecasts under test, among variants such as "baseline" and "attack"
+DRAW = "draw "  # how the labels of a sampler's further draws begin
 Mean = tuple[str, Any, Any]  # a name, a sum and a count. As in a `MeanLoss`, vectors of them stand for a sum of means
 
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from data.batch import Batch
+from data.readers.tracks import velocity_from
 from data.road_map import DrivableRaster
 from data.scene import Scene, choose_agents, seen_throughout
 from data.vocabulary import Role
+from utils.arrays import last_seen
 from utils.tensors import to_ndarray
 
 _STATIONARY_M = 2.0
@@ -101,6 +103,32 @@ def manoeuvre(path: np.ndarray) -> str:
     start, end = (chords[(np.abs(chords) >= max(1, travelled / 5)).argmax()] for chords in (leaving, arriving))
     turn = cmath.phase(end / start)
     return "straight" if abs(turn) < _TURN_RAD else "left" if turn > 0 else "right"
+
+
+CIRCUMSTANCES = ("speed_m_s", "neighbours", "cv_error_m", "difficulty")
+_NEAR_M = 10.0
+
+
+def circumstances(truth: Truth) -> dict[str, np.ndarray]:
+    """Return what may make each agent hard to predict, each [agents], or nothing if its past is not at hand.
+
+    They are its last speed, the others that are seen near it now, the final error of constant velocity, and any level
+    of difficulty that the source gives.
+    """
+    if (scene := truth.scene) is None:
+        return {}
+    tracks, now, step_s = scene.tracks, scene.obs_len, scene.spec.step_s
+    rows, agent = list(map(tracks.ids.tolist().index, truth.track_ids)), np.arange(len(truth.track_ids))
+    xy, valid = tracks.xy[rows, :now], tracks.valid[rows, :now]
+    seen, end = last_seen(valid), last_seen(truth.valid)
+    place, velocity = xy[agent, seen], velocity_from(xy, valid, step_s)[agent, seen]
+    missed_m = place + scene.origin + velocity * (step_s * (now + end - seen))[:, None] - truth.xy[agent, end]
+    is_near = np.hypot(*(tracks.xy[:, None, now - 1] - place).T) < _NEAR_M  # [agents, tracks]
+    neighbours = (is_near & tracks.valid[:, now - 1]).sum(1) - valid[:, -1]
+    difficulty = [] if tracks.difficulty is None else [tracks.difficulty[rows]]
+    return dict(
+        zip(CIRCUMSTANCES, [np.hypot(*velocity.T), neighbours, np.hypot(*missed_m.T), *difficulty], strict=False)
+    )
 
 
 def future_checksum(truth: Truth) -> int:

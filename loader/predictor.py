@@ -21,6 +21,7 @@ from data.spec import Spec
 from data.vocabulary import Horizon, Sketch
 from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
+from models.base import makes_forecasts, with_future
 from utils.devices import choose_device, without_tf32
 from utils.errors import UserError, nearest
 from utils.tensors import to_device
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from data.recordings import Recording
 
 BATCH_SIZE = 16
+Agents = str | Sequence[object]  # `focal`, `scored`, `complete` or `all`, or a list of track ids
 
 
 class Predictor:
@@ -40,6 +42,8 @@ class Predictor:
     def __init__(
         self, net: Any, horizon: Horizon, device: torch.device | str = "cpu", loader: Loader | None = None
     ) -> None:
+        if not makes_forecasts(net):
+            raise UserError(f"{type(net).__name__} forecasts nothing. Fine-tune from it, with --partial_weights.")
         self.net, self.horizon = net.eval(), horizon
         self.spec: Spec | None = loader.spec if loader else None
         self._whole_map = loader.reads_whole_map if loader else getattr(net, "whole_map", False)
@@ -69,16 +73,17 @@ class Predictor:
         return cls(loader.get_model(), loader.spec.horizon, loader.device, loader)
 
     @overload
-    def predict(self, scene: Scene, agents: str = ...) -> Forecast: ...
+    def predict(self, scene: Scene, agents: Agents = ...) -> Forecast: ...
 
     @overload
-    def predict(self, scene: Iterable[Scene], agents: str = ..., batch_size: int = ...) -> list[Forecast]: ...
+    def predict(self, scene: Iterable[Scene], agents: Agents = ..., batch_size: int = ...) -> list[Forecast]: ...
 
     def predict(
-        self, scene: Scene | Iterable[Scene], agents: str = "all", batch_size: int = BATCH_SIZE
+        self, scene: Scene | Iterable[Scene], agents: Agents = "all", batch_size: int = BATCH_SIZE
     ) -> Forecast | list[Forecast]:
         """Forecast the `focal`, `scored`, `complete` or `all` agents, in the city frame, the focal one first.
 
+        A list of track ids gives those agents, in its order.
         Many scenes, such as a list or a whole `Store`, give a list in their order, and are read a batch at a time.
         """
         if isinstance(scene, Scene):
@@ -94,7 +99,7 @@ class Predictor:
     __call__ = predict
 
     def predict_along(
-        self, recording: "Recording", agents: str = "all", stride: int = 1
+        self, recording: "Recording", agents: Agents = "all", stride: int = 1
     ) -> Iterator[tuple[Scene, Forecast]]:
         """Yield a scene and its forecast at every `stride` steps of the model's rate, along a recording.
 
@@ -110,17 +115,18 @@ class Predictor:
         return ((scene, predict(scene, agents)) for scene in scenes)
 
     @torch.no_grad()
-    def predict_batch(self, scenes: Sequence[Scene], agents: str = "all") -> list[Forecast]:
+    def predict_batch(self, scenes: Sequence[Scene], agents: Agents = "all") -> list[Forecast]:
         """Forecast scenes in one batch, or in one for each run of scenes of one data set."""
         forecasts = []
         for _, alike in itertools.groupby(map(_require_scene, scenes), lambda scene: scene.spec):
             cropped, pasts = zip(*map(self._fitted, alike), strict=True)
             found = split_scenes(require_finite(self._pipeline(self._batch(pasts, agents))))
-            forecasts += [one.offered(_wanted(scene, agents)) for one, scene in zip(found, cropped, strict=True)]
+            keep = Forecast.offered if isinstance(agents, str) else Forecast.take
+            forecasts += [keep(one, _wanted(scene, agents)) for one, scene in zip(found, cropped, strict=True)]
         return forecasts
 
     @torch.no_grad()
-    def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: str = "all") -> np.ndarray:
+    def log_likelihood(self, scene: Scene, xy: np.ndarray, agents: Agents = "all") -> np.ndarray:
         """Return each agent's log-likelihood of some paths: [agents, paths, steps, 2] -> [agents, paths].
 
         `xy` has the agents of the forecast for the same `agents`, and the model's own steps. A path may end early, with
@@ -160,9 +166,9 @@ class Predictor:
         with without_tf32():
             return self.net.sketch(batch, asked.index(track_id))
 
-    def _batch(self, scenes: Sequence[Scene], agents: str) -> Batch:
+    def _batch(self, scenes: Sequence[Scene], agents: Agents) -> Batch:
         """Collate scenes that have no futures, by the config's own data set class if it has one."""
-        pasts = SceneList(scenes)
+        pasts, agents = SceneList(scenes), agents if isinstance(agents, str) else "all"
         if self._whole_map:
             pasts.read_whole_map()
         if self._loader is None:
@@ -205,8 +211,12 @@ def _asked(batch: Batch) -> list[str]:
     return [batch.track_ids[0][agent] for agent in batch.targets[:, 1].tolist()]
 
 
-def _wanted(scene: Scene, agents: str) -> list[str]:
-    return scene.tracks.ids[select_agents(scene, agents)].tolist()
+def _wanted(scene: Scene, agents: Agents) -> list[str]:
+    known = scene.tracks.ids[select_agents(scene, agents if isinstance(agents, str) else "all")].tolist()
+    wanted = known if isinstance(agents, str) else list(map(str, agents))
+    if unknown := [track for track in wanted if track not in known]:
+        raise UserError(f"scene {scene.id} has no track {unknown[0]} that is seen now. {nearest(unknown[0], known)}")
+    return wanted
 
 
 def _changes_batches(dataset: type) -> bool:
@@ -224,13 +234,16 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return torch.autocast(device.type, _DTYPES[precision]) if precision in _DTYPES else nullcontext()
 
 
-def run_network(net: Any, batch: Any, device: torch.device, precision: str) -> Any:
-    """Build the inputs in full precision, and run the network in the precision that is asked for."""
+def run_network(net: Any, batch: Any, device: torch.device, precision: str, for_loss: bool = False) -> Any:
+    """Build the inputs in full precision, and run the network in the precision that is asked for.
+
+    No forecast may be taken from a pass `for_loss`, since a network that `reads_future` is then given it.
+    """
     with _quickest_mode(net, device):
         with without_tf32():
             inputs = net.pre_process(batch)
         with autocast(device, precision):
-            return net(inputs)
+            return net(inputs, *with_future(net, batch)) if for_loss else net(inputs)
 
 
 def _quickest_mode(net: Any, device: torch.device) -> AbstractContextManager[Any]:

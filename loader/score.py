@@ -11,17 +11,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from data.batch import Batch, blank_future
 from data.dataset import SceneList
 from data.past import without_future
-from data.spec import Spec
+from data.spec import Converted, Spec
 from data.store import Store
 from evaluation.attack import Attack
 from evaluation.evaluator import TrajPredictionEvaluator, focal_futures, has_own_evaluate
 from evaluation.forecast import Forecast, Rows, ensemble, split_scenes
-from evaluation.scores import MAIN, BatchForecasts, Mean, ScoreAccumulator, ScoredScene, Scores
+from evaluation.scores import DRAW, MAIN, BatchForecasts, Mean, ScoreAccumulator, ScoredScene, Scores
 from evaluation.split import Split
 from evaluation.truth import Truth, truths_of
 from loader.batches import (
@@ -35,7 +36,7 @@ from loader.batches import (
     without_futures,
 )
 from loader.predictor import autocast, forecast_rows, require_finite, run_network
-from models.base import offers_terms
+from models.base import makes_forecasts, offers_terms
 from utils.checkpoint import plain
 from utils.distributed import Ranks
 from utils.errors import UserError, some
@@ -141,19 +142,24 @@ class ScoringPipeline(nn.Module):
     def forward(self, past: Any, labelled: Any, size: int, device: torch.device, forecasts: bool) -> dict[str, Any]:
         if isinstance(past, Batch):  # which may be one device's part
             size, device = len(past), past.origin.device
-        started = time.perf_counter()
-        post_out = self.net.post_process(run_network(self.net, past, device, self.precision))
+        started, post_out = time.perf_counter(), {}
+        if makes_forecasts(self.net):
+            out = run_network(self.net, past, device, self.precision)
+            post_out = self.net.post_process(out)
         rows = forecast_rows(self.net, post_out, past) if forecasts else None  # which waits for the device
         result = {"rows": rows, "seconds": [time.perf_counter() - started]}
+        if forecasts and labelled is not None and has_density(self.net) and "agent_index" in post_out:
+            nll = {"agent_nll": _nll(self.net, out, post_out["agent_index"], past, labelled)}
+            result["rows"] = forecast_rows(self.net, post_out | nll, past)
         return result | plain(
-            {"own": self._own(post_out, labelled, size), "losses": self._losses(labelled, size, device)}
+            {"own": self._own(post_out, labelled, size), "losses": self.losses(labelled, size, device)}
         )
 
-    def _losses(self, batch: Any, size: int, device: torch.device) -> list[Mean]:
+    def losses(self, batch: Any, size: int, device: torch.device) -> list[Mean]:
         """Run the network again, since it may need the future for its loss. No forecast is taken from this pass."""
         if self.loss_fn is None:
             return []
-        out = run_network(self.net, batch, device, self.precision)
+        out = run_network(self.net, batch, device, self.precision, for_loss=True)
         if offers_terms(self.loss_fn):
             return [(name, total, count) for name, (total, count) in self.loss_fn.terms(out, batch).items()]
         with autocast(device, self.precision):
@@ -167,6 +173,27 @@ class ScoringPipeline(nn.Module):
         count = self.evaluator.scored(batch) if hasattr(self.evaluator, "scored") else size
         means = self.evaluator.evaluate(post_out, batch) if count else {}
         return [(name, mean * count, count) for name, mean in means.items()]
+
+
+def has_density(net: Any) -> bool:
+    return hasattr(net, "log_likelihood")
+
+
+def _nll(net: Any, out: Any, index: torch.Tensor, past: Batch, labelled: Batch) -> torch.Tensor:
+    """Return each row's negative log density of its true path, [rows], or NaN unless all of that was measured."""
+    scene, agent = index.unbind(1)
+    xy = labelled.future.xy[scene, agent] + (labelled.origin - past.origin)[scene, None].float()
+    valid = labelled.future.valid[scene, agent]
+    is_resampled = isinstance(past.spec, Converted) and past.spec.step_s != past.spec.source.step_s
+    return (-net.log_likelihood(out, xy, valid)).masked_fill(~valid.all(1) | is_resampled, math.nan)
+
+
+_COUNTED_SCENES, _COUNTED_APART = 32, 16  # FLOPs are counted on this many at most, which lie at least this far apart
+
+
+def _attention_flops(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    """Count a CPU's fused attention from its inputs' shapes, as PyTorch counts a GPU's."""
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 @dataclass
@@ -184,6 +211,7 @@ class NetworkPredictor:
     modes: int = 1  # that an ensemble keeps
     attack: Attack | None = None
     must_be_finite: bool = False
+    draw_count: int = 1  # how often each scene is forecast
     draws: bool = False  # whether it has been seen to draw random numbers
     timings: list[tuple[float, int]] = field(default_factory=list)  # of each batch: seconds and scenes
     latest: SplitBatch | None = None  # which is run again, if it was the only one
@@ -193,9 +221,7 @@ class NetworkPredictor:
         is_alone = len(item.indices) == 1
         if is_alone or not self.draws:
             seed_everything(self.batches.seed, item.indices[0])
-            before = random_state()
             predicted = self._predict(item)
-            self.draws |= random_state() != before
             if is_alone or not self.draws:
                 return predicted
         alone = [self(to_device(self.batches.take([index]), self.device)) for index in item.indices]
@@ -203,7 +229,9 @@ class NetworkPredictor:
 
     def _run(self, item: SplitBatch) -> list[dict[str, Any]]:
         inputs = item.past, item.labelled, len(item.indices), self.device, self.truths is not None
+        before = random_state()
         results = [pipeline(*inputs) for pipeline in self.pipelines]
+        self.draws |= random_state() != before
         self.timings.append((sum(max(result["seconds"]) for result in results), len(item.indices)))
         self.latest = item
         return results
@@ -213,16 +241,22 @@ class NetworkPredictor:
         if self.truths is None:
             return BatchForecasts([], results[0]["losses"], results[0]["own"])
 
-        members = [self._forecasts(result["rows"]) for result in results]
-        variants = {MAIN: [ensemble(of_scene, self.modes) for of_scene in zip(*members, strict=True)]}
+        variants = {MAIN: self._merged(results)}
         if self.attack:
             for label, disturb in (("attack", self.attack.worst), ("noise", self.attack.noise)):
                 variants[label] = self._forecasts(self.attack.pipeline(disturb(item.past, item.labelled)))
+        for draw in range(2, self.draw_count + 1):
+            seed_everything(self.batches.seed, item.indices[0], draw)
+            variants[f"{DRAW}{draw}"] = self._merged(self._run(item))
         truths, scenes = self.truths(item), []
         for place, forecast in enumerate(variants[MAIN]):
             if truth := truths.get(forecast.scene_id):  # the network may have been asked for more agents than count
                 scenes.append((truth, {label: variants[label][place].offered(truth.track_ids) for label in variants}))
         return BatchForecasts(scenes, results[0]["losses"], results[0]["own"])
+
+    def _merged(self, results: list[dict[str, Any]]) -> list[Forecast]:
+        members = [self._forecasts(result["rows"]) for result in results]
+        return [ensemble(of_scene, self.modes) for of_scene in zip(*members, strict=True)]
 
     def _forecasts(self, rows: Rows) -> list[Forecast]:
         return split_scenes(require_finite(rows) if self.must_be_finite else rows)
@@ -234,6 +268,17 @@ class NetworkPredictor:
             self._run(self.latest._replace(labelled=None))
         seconds, scenes = map(sum, zip(*self.timings[1:], strict=True))
         return 1e3 * seconds / scenes
+
+    @torch.no_grad()
+    def flops(self) -> float:
+        """Return the mean operations of the matrix products that forecast one scene, over some of the split's."""
+        indices = range(0, len(self.batches), max(_COUNTED_APART, math.ceil(len(self.batches) / _COUNTED_SCENES)))
+        fused = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+        pasts = [to_device(self.batches.take([index]).past, self.device) for index in indices]
+        with FlopCounterMode(display=False, custom_mapping=fused) as counter, torch.compiler.set_stance("force_eager"):
+            for past, net in itertools.product(pasts, [pipeline.net for pipeline in self.pipelines]):
+                net.post_process(net(net.pre_process(past)))
+        return counter.get_total_flops() / len(indices)
 
 
 def truths_in(split: Split, item: SplitBatch) -> dict[str, Truth]:
@@ -253,13 +298,16 @@ def validated_agents(spec: Spec | None) -> str:
 class Validation:
     """Scores a network on a data set without writing anything: its losses, eval.py's metrics, and the evaluator's."""
 
-    def __init__(self, dataset: Any, loss_fn: Any, evaluator: Any, ranks: Ranks, precision: str, seed: int) -> None:
+    def __init__(
+        self, dataset: Any, net: Any, loss_fn: Any, evaluator: Any, ranks: Ranks, precision: str, seed: int
+    ) -> None:
         if not len(dataset):
             raise UserError(f"the {type(dataset).__name__} has no scenes. Check --features_dir.")
-        self.loss_fn, self.ranks, self.precision = loss_fn, ranks, precision
+        self.net, self.loss_fn, self.ranks, self.precision = net, loss_fn, ranks, precision
+        evaluator = evaluator if makes_forecasts(net) else None
         self.metric_names = list(getattr(evaluator, "metric_names", ()))
-        self.higher_is_better = list(getattr(evaluator, "higher_is_better", ()))
-        self.knows_all_names = hasattr(evaluator, "metric_names")
+        self.higher_is_better = [name for one in (evaluator, loss_fn) for name in getattr(one, "higher_is_better", ())]
+        self.knows_all_names = evaluator is None or hasattr(evaluator, "metric_names")
         self._evaluator = evaluator  # None if it would only repeat our metrics
         self._new_scores: Callable[[], Scores] | None = None
         self._truths: Callable[[SplitBatch], dict[str, Truth]] | None = None
@@ -276,7 +324,8 @@ class Validation:
         """Prepare the metrics that eval.py reports, and the truths that they read."""
         spec = spec_of(dataset) or evaluator.spec
         agents = validated_agents(spec)
-        self._new_scores, self._focal_fallback = partial(evaluator.new_scores, spec, agents), spec.agents == "focal"
+        self._new_scores = partial(evaluator.new_scores, spec, agents, density=has_density(self.net))
+        self._focal_fallback = spec.agents == "focal"
         self._evaluator = evaluator if has_own_evaluate(evaluator) else None
         scores = self._new_scores()
         self.metric_names += scores.metric_names
@@ -287,9 +336,15 @@ class Validation:
             self.store = self.store.view(whole_map=any(metric.whole_map for metric in scores.metrics))
             self._truths = partial(truths_in, Split(self.store, None, agents, horizon=spec.horizon))
 
+    @torch.no_grad()
+    def loss_names(self) -> list[str]:
+        """Return the names that the loss gives, from one scene. The network must be in evaluation mode."""
+        batch = to_device(self.batches.take([0]).labelled, self.ranks.device)
+        losses = ScoringPipeline(self.net, self.precision, self.loss_fn).losses(batch, 1, self.ranks.device)
+        return ["loss", *(name for name, _, _ in losses)]
+
     def run(
         self,
-        net: Any,
         batch_size: int,
         workers: int,
         progress: bool,
@@ -298,7 +353,7 @@ class Validation:
     ) -> dict[str, float]:
         """Return the scores, on every rank. All ranks call this, and `interrupted`, together."""
         ranks, scores = self.ranks, ScoreAccumulator(self._new_scores, self._focal_fallback)
-        pipeline = ScoringPipeline(net, self.precision, self.loss_fn, self._evaluator)
+        pipeline = ScoringPipeline(self.net, self.precision, self.loss_fn, self._evaluator)
         with self.batches.of_rank(ranks, batch_size, workers) as batches:
             shown = tqdm(batches, "validating", self.batches.rounds(ranks, batch_size), False, disable=not progress)
             until_stopped = itertools.takewhile(lambda _: not interrupted(), shown)
@@ -310,7 +365,7 @@ class Validation:
     def _values(self, accumulated: ScoreAccumulator, report: Callable[[str], None]) -> dict[str, float]:
         values = accumulated.losses.values()
         if offers_terms(self.loss_fn):
-            values["loss"] = sum(values.values())
+            values["loss"] = sum(self.loss_fn.summed(values)) if values else 0.0
         if accumulated.labelled:
             scores = accumulated.by_variant[MAIN]
             if scores.not_finite:

@@ -1,21 +1,29 @@
 """The base classes of networks and losses, and the parts of a loss that several models use."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from data.batch import Batch
 from data.shared_keys import SharedKeys
-from utils.errors import UserError
+from utils.errors import UserError, some
 from utils.geometry import length
 from utils.settings import Settings
 from utils.tensors import to_device
 
 Tensors = dict[str, Tensor]
 Terms = dict[str, tuple[Tensor, Tensor]]
+
+
+class RunProgress(NamedTuple):
+    """How far training has come. A resumed run sees the same values, and outside train.py it is over."""
+
+    step: int = 0  # optimiser steps taken so far
+    epoch: float = 0.0  # epochs done, with the part of the present one
+    fraction: float = 1.0  # of the whole run
 
 
 class Forecaster(nn.Module):
@@ -34,6 +42,9 @@ class Forecaster(nn.Module):
     compiles_whole = False  # whether --compile takes in its features and its loss, and may pad its batches
     allows_inference_mode = False  # whether it may forecast in PyTorch's inference mode, whose calls cost less
     joint = False  # whether mode k of all a scene's agents is one world
+    reads_future = False  # whether `forward` takes the batch with its future too, in the passes that feed the loss
+    forecasts = True  # if not, as in pre-training, it is judged by its loss alone
+    run_progress = RunProgress()
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Keep two promises from being inherited, since a subclass may break what its parent kept.
@@ -66,6 +77,8 @@ class Forecaster(nn.Module):
 
     def post_process(self, out: Tensors) -> Tensors:
         """Move the paths to the scene's frame: `traj_pred` and `prob_pred` of focal agents, `agent_*` of all."""
+        if "xy" not in out:
+            raise UserError(f"{type(self).__name__} gave no xy. If it forecasts nothing, set its `forecasts = False`.")
         with torch.autocast(self.device.type, enabled=False):
             xy = (out["xy"].flatten(1, 2) @ out["frame"].mT + out["anchor"][:, None]).view_as(out["xy"])
         result = {"agent_traj": xy, "agent_prob": out["prob"], "agent_index": out["index"]}
@@ -81,6 +94,10 @@ class MeanLoss(nn.Module):
     may be a vector of sums with a vector of counts, such as one a step; its means are then added up.
     """
 
+    only_logged: tuple[str, ...] = ()  # the terms that are no part of the sum
+    higher_is_better: tuple[str, ...] = ()  # those of them for which --rank_metric seeks the highest
+    run_progress = RunProgress()
+
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
         self.cfg = cfg
@@ -94,9 +111,15 @@ class MeanLoss(nn.Module):
         return None
 
     def forward(self, out: Tensors, data: Batch) -> Tensors:
-        terms = self.terms(out, to_device(data, out["xy" if "xy" in out else "index"].device))
+        terms = self.terms(out, to_device(data, next(one for one in out.values() if isinstance(one, Tensor)).device))
         means = {name: (total / count.clamp_min(1e-9)).sum() for name, (total, count) in terms.items()}
-        return means | {"loss": torch.stack(list(means.values())).sum()}
+        return means | {"loss": torch.stack(self.summed(means)).sum()}
+
+    def summed(self, means: Mapping[str, Any]) -> list[Any]:
+        """Return those of the terms' means that add up to the loss."""
+        if unknown := set(self.only_logged) - means.keys():
+            raise UserError(f"{type(self).__name__}.only_logged names {some(unknown)}, which `terms` does not give.")
+        return [mean for name, mean in means.items() if name not in self.only_logged]
 
 
 def require_room(data: Batch, pairs: Sequence[int], most_pairs: float) -> None:
@@ -113,6 +136,15 @@ def local_truth(out: Tensors, data: Batch) -> tuple[Tensor, Tensor]:
     """Return the targets' futures in their own frames, [targets, steps, 2], and their mask."""
     scene, agent = out["index"].unbind(1)
     return (data.future.xy[scene, agent] - out["anchor"][:, None]) @ out["frame"], data.future.valid[scene, agent]
+
+
+def makes_forecasts(net: Any) -> bool:
+    return getattr(net, "forecasts", True) is not False
+
+
+def with_future(net: Any, labelled: Any) -> tuple[Any, ...]:
+    """Return what a network's `forward` takes after its inputs, in a pass that feeds the loss."""
+    return (labelled,) if getattr(net, "reads_future", False) else ()
 
 
 def offers_terms(loss_fn: Any) -> bool:

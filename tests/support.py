@@ -28,6 +28,7 @@ _TINY_EMP = ["net.dim=16", "net.num_heads=2", "net.encoder_depth=2"]
 TINY = {
     "routecast": _TINY_ROUTECAST,
     "routecast_joint": [*_TINY_ROUTECAST, "net.d_world=16"],
+    "flow": [*_TINY_ROUTECAST, "net.d_flow=16", "net.n_flow_layers=1", "net.n_euler_steps=2"],
     "lanecast": [f"net.{key}" for key in ("d_embed=32", "d_token=16", "n_lanes=12", "n_propose=1", "n_refine=1")],
     "simpl": [f"net.{key}=16" for key in ("d_actor", "d_lane", "d_rpe", "d_embed")] + ["net.n_scene_layer=3"],
     "qcnet": [f"net.{key}" for key in ("hidden_dim=16", "num_heads=2", "head_dim=4", "num_freq_bands=4")]
@@ -44,6 +45,8 @@ needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs
 
 
 def config_of(model, data_ver):
+    if model == "flow" and data_ver != "eth_ucy":
+        return str(USER / f"flow_{data_ver}_cfg.py")
     return f"config.routecast_{data_ver}_joint_cfg" if model == "routecast_joint" else f"config.{model}_{data_ver}_cfg"
 
 
@@ -55,7 +58,15 @@ def loader_for(model, data_ver="av1", *settings, features_dir=None, mode="train"
 
 
 def predictor_for(model, data_ver):
-    return Predictor(loader_for(model, data_ver).get_model(), SPECS[data_ver].horizon)
+    return Predictor(with_fixed_noise(loader_for(model, data_ver).get_model()), SPECS[data_ver].horizon)
+
+
+def with_fixed_noise(net):
+    """Give a sampler the same noise for every target in every call, so that its forecasts can be compared."""
+    if hasattr(net, "noise"):
+        noise = net.noise(1, 64)
+        net.noise = lambda targets, samples: noise[:, :samples].expand(targets, -1, -1, -1).to(net.device)
+    return net
 
 
 def write_pedestrians(folder):

@@ -67,7 +67,7 @@ def save_checkpoint(path: Path, content: Checkpoint) -> None:
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
-    """Read a checkpoint of ours, or another program's with a `state_dict`, such as SIMPL's or Lightning's."""
+    """Read a checkpoint of ours, another program's with a `state_dict`, or a bare `state_dict`."""
     if not Path(path).is_file():
         raise UserError(f"the checkpoint {path} is not a file. Name a .tar, such as a run's last.tar.")
     try:
@@ -87,6 +87,8 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
                 "yourself and save its epoch and state_dict alone."
             ) from error
         raise UserError(f"{path} is truncated, damaged or not a checkpoint. Use another copy of it.") from error
+    if isinstance(content, dict) and content and all(isinstance(value, Tensor) for value in content.values()):
+        content = {"state_dict": content}
     weights = content.get("state_dict") if isinstance(content, dict) else None
     if not isinstance(weights, dict) or content.get("format", FORMAT) != FORMAT:
         raise UserError(f"{path} is not a Lanecast or SIMPL checkpoint, nor one of Lightning's: it has no state_dict.")

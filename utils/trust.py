@@ -34,7 +34,7 @@ SHIPPED_MODULES = {
     *(f"data.readers.{name}" for name in ("argoverse", "eth_ucy", "nuscenes", "sdd", "waymo")),
     *(f"evaluation.{name}" for name in ("evaluator", "nuscenes_submission", "submission", "waymo_submission")),
     *(f"evaluation.metrics.{name}" for name in ("displacement", "nuscenes", "waymo")),
-    *(f"models.{name}" for name in ("constant_velocity", "emp", "hivt", "lanecast", "qcnet", "simpl")),
+    *(f"models.{name}" for name in ("constant_velocity", "emp", "flow", "hivt", "lanecast", "qcnet", "simpl")),
     *(f"models.routecast.{name}" for name in ("joint", "network")),
     "utils.evaluator",
 }

@@ -68,3 +68,12 @@ class Metric:
 
 class AgentMetric(Metric):
     """A metric whose columns have one row an agent. They also go into scenes.csv."""
+
+
+class Nll(AgentMetric):
+    """The true path's negative log density, in nats, which the scoring loop has asked the network for."""
+
+    names = ("nll",)
+
+    def rows(self, truth: Truth, forecast: Forecast) -> Columns:
+        return {} if forecast.nll is None else {"nll": forecast.nll}

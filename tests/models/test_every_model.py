@@ -12,7 +12,19 @@ from data.scene import Scene
 from data.store import Store
 from data.synthetic import Synthetic
 from loader.config import Config
-from tests.support import ONLY_DATA_SET, ROOT, TINY, finish, loader_for, moved, needs_cuda, predictor_for, start
+from models.base import with_future
+from tests.support import (
+    ONLY_DATA_SET,
+    ROOT,
+    TINY,
+    finish,
+    loader_for,
+    moved,
+    needs_cuda,
+    predictor_for,
+    start,
+    with_fixed_noise,
+)
 from utils.devices import without_tf32
 from utils.tensors import to_device
 
@@ -100,13 +112,14 @@ def test_odd_scenes_give_finite_forecasts_and_gradients(raw, tmp_path, model, da
         assert post["agent_traj"].isfinite().all() and torch.allclose(post["agent_prob"].sum(1).cpu(), torch.ones(1))
         if model != "constant_velocity":
             trained = [parameter for parameter in net.parameters() if parameter.requires_grad]
+            out = net(net.pre_process(batch), *with_future(net, batch))
             gradients = torch.autograd.grad(loss_fn(out, batch)["loss"], trained)
             assert all(gradient.isfinite().all() for gradient in gradients)
 
 
 @pytest.mark.parametrize(
     ("model", "settings"),
-    [("routecast", []), ("routecast_joint", []), ("lanecast", []), ("simpl", ["net.chunk_pairs=0"])],
+    [("routecast", []), ("routecast_joint", []), ("flow", []), ("lanecast", []), ("simpl", ["net.chunk_pairs=0"])],
 )
 def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model, settings):
     loader, source = loader_for(model, "av1", *settings), Synthetic(12)
@@ -120,7 +133,7 @@ def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model
 @without_tf32()
 def test_cuda_agrees_with_the_cpu(model, data_ver):
     net, batch = loader_for(model, data_ver).get_model().eval(), batch_of([Synthetic(1, data_ver=data_ver).read("1")])
-    on_cpu = net.post_process(net(net.pre_process(batch)))
+    on_cpu = net.post_process(with_fixed_noise(net)(net.pre_process(batch)))
     on_gpu = net.cuda().post_process(net(net.pre_process(batch)))
     torch.testing.assert_close(to_device(on_gpu, "cpu"), on_cpu, rtol=0, atol=5e-3)
 

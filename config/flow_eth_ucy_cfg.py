@@ -1,0 +1,9 @@
+from config.routecast import RoutecastEthUcy
+from models.flow import FlowSettings
+
+
+class AdvCfg(RoutecastEthUcy):
+    """Flow matching on the encoder of the small Routecast, for a fold of ETH/UCY."""
+
+    net = FlowSettings.defaults() | RoutecastEthUcy.net | {"network": "models.flow:Flow"}
+    loss = {"loss_fn": "models.flow:FlowLoss"}
