@@ -96,7 +96,8 @@ def write_table(
         suffix = path.suffix.lower()
         if any(path.resolve() == (result.folder / "scenes.csv").resolve() for result in results):
             raise UserError(f"{path} is one of the results, and would be overwritten. Choose another --output.")
-        keys = shared_metrics(results) if suffix == ".csv" else usual_metrics(results)
+        repeatable = [key for key in shared_metrics(results) if key != "latency_ms"]
+        keys = repeatable if suffix == ".csv" else usual_metrics(results)
         of_each_fold = keys if suffix == ".csv" else keys[:2]  # a page has no room for more
         keys = [f"{fold}/{key}" for fold in folds if fold for key in of_each_fold] + keys
         columns = choose_columns(results, metrics or keys, folds)

@@ -84,11 +84,11 @@ def _break_downs(scores: Scores) -> dict[str, dict[str, np.ndarray]]:
         for column, labels in _BREAK_DOWNS.items()
     }
     for title, column in _BY_QUARTILE.items():
-        values = scores.column(column)
+        values = scores.column(column).round(2)
         if np.isfinite(values).any():
             quarter = np.searchsorted(np.nanquantile(values, [0.25, 0.5, 0.75]), values)
             parts = [quarter == number for number in np.unique(quarter)]
-            found[title] = {"{:g} to {:g}".format(*np.quantile(values[part], [0, 1]).round(2)): part for part in parts}
+            found[title] = {"{:g} to {:g}".format(*np.quantile(values[part], [0, 1])): part for part in parts}
     return found
 
 

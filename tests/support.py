@@ -132,6 +132,11 @@ def evaluate(folder, *flags):
     return read_json(folder / "metrics.json") if (folder / "metrics.json").exists() else None
 
 
+def without_nll(metrics):
+    """What a file of a model's predictions scores too."""
+    return {name: value for name, value in metrics.items() if name != "nll"}
+
+
 def read_json(path):
     return json.loads(path.read_text())
 

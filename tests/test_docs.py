@@ -78,6 +78,15 @@ def test_an_idea_becomes_a_table_over_three_seeds_and_a_figure(features, tmp_pat
     assert figure.stem.removeprefix("figure-01-") in Store("features/av1/val").positions
 
 
+def test_masked_pre_training_leads_to_fine_tuning(features, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("features").symlink_to(features)
+    run_blocks((ROOT / "docs" / "training.md").read_text().partition("## Pre-training")[2].partition("\n## ")[0])
+    assert read_json(Path("runs/masked/metrics.jsonl")).keys() == {"epoch", "step", "recon", "loss"}
+    afresh = re.findall(r"^    (\w+)\.", capsys.readouterr().out, re.MULTILINE)
+    assert set(afresh) == {"head", "restore"} and Path("runs/from_masked/best.tar").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not EXPORTS_ANY_MODEL, reason="this PyTorch cannot export the manual's model")
 def test_the_manual_runs_from_start_to_end(raw, tmp_path, monkeypatch):

@@ -257,6 +257,7 @@ def test_real_sensor_logs_pass_as_tables_also_with_jitter(shared):
             assert len(Recording.from_dataframe(table, recording.roads.centres).observations.track) == len(rows)
 
 
+@pytest.mark.slow
 def test_real_pedestrians_and_argoverse_sequences_pass_as_tables(shared):
     for path in sorted((shared / "data" / "eth_ucy").glob("*.txt")):
         recording = Recording.from_path(path, columns="time=1 track_id=2 x=3 y=4", clock_hz=25)

@@ -21,7 +21,7 @@ from data.store.writer import write_store
 from data.synthetic import Synthetic
 from loader import Predictor
 from loader.config import CLASS_KEYS, Config
-from tests.support import ROOT, evaluate, read_json
+from tests.support import ROOT, evaluate, read_json, without_nll
 from utils import trust
 from utils.classes import MOVED_CLASSES
 from utils.errors import UserError
@@ -108,7 +108,7 @@ def test_nor_does_a_manifest(features, marker, key, name):
 
 def test_a_file_of_predictions_names_no_class_at_all(trained, features, marker):
     flags = ["--features_dir", features / "av1"]
-    expected = evaluate(marker.parent, "--model_path", trained["av1"], *flags)
+    expected = without_nll(evaluate(marker.parent, "--model_path", trained["av1"], *flags))
     table = pq.read_table(marker.with_name("predictions.parquet"))
     metadata = table.schema.metadata | {b"lanecast_data_set": b"marking:Marks", b"evaluator": b"marking:Marks"}
     pq.write_table(table.replace_schema_metadata(metadata), marker.with_name("theirs.parquet"))

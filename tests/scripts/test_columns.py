@@ -91,7 +91,7 @@ def test_the_break_downs_share_out_the_agents_by_quartiles(results):
     for title, column in (("speed", "speed_m_s"), ("crowding", "neighbours"), ("cv_error", "cv_error_m")):
         parts = report[f"by_{title}"]
         assert sum(part["minfde_k"]["count"] for part in parts.values()) == len(rows) and len(parts) > 1
-        lowest = rows[rows[column] <= rows[column].quantile(0.25)]
+        lowest = rows[rows[column].round(2) <= rows[column].round(2).quantile(0.25)]
         assert next(iter(parts.values()))["minfde_k"]["mean"] == pytest.approx(lowest["minfde_k"].mean())
 
 

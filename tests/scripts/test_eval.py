@@ -15,7 +15,7 @@ from data.synthetic import Synthetic
 from evaluation.forecast import Forecast
 from evaluation.predictions import write_predictions
 from evaluation.truth import truth_of
-from tests.support import evaluate, finish, official_av2, read_json, start, write_submission
+from tests.support import evaluate, finish, official_av2, read_json, start, without_nll, write_submission
 from utils.errors import UserError
 
 SUFFIX = {"av1": "h5", "av2": "parquet"}
@@ -62,7 +62,7 @@ def test_files_score_as_the_run_that_wrote_them_alone_or_ensembled_with_themselv
 ):
     submission, ours = tmp_path / f"entry.{SUFFIX[data_ver]}", tmp_path / "predictions.parquet"
     data = ["--features_dir", features / data_ver]
-    metrics = evaluate(tmp_path, "--model_path", trained[data_ver], *data, "--submission", submission)
+    metrics = without_nll(evaluate(tmp_path, "--model_path", trained[data_ver], *data, "--submission", submission))
     for files in ([ours], [submission], [ours, ours], [ours, submission]):
         assert evaluate(tmp_path / "again", "--predictions", *files, *data) == pytest.approx(metrics, abs=1e-6)
     twice = evaluate(tmp_path / "twice", "--model_path", trained[data_ver], trained[data_ver], *data)
@@ -117,7 +117,9 @@ def test_the_official_package_reads_and_scores_our_submissions_as_we_do(features
 
 def test_a_multi_agent_submission_scores_the_worlds_of_its_run(features, scored, tmp_path):
     flags, metrics = ["--features_dir", features / "av2", "--agents", "scored"], read_json(scored / "metrics.json")
-    assert evaluate(tmp_path, "--predictions", scored / "predictions.parquet", *flags) == pytest.approx(metrics)
+    assert evaluate(tmp_path, "--predictions", scored / "predictions.parquet", *flags) == pytest.approx(
+        without_nll(metrics)
+    )
     again = evaluate(tmp_path, "--predictions", scored / "multi.parquet", *flags)
     joint = [name for name in metrics if name.startswith(("world", "actor"))]
     assert len(joint) == 5 and [again[n] for n in joint] == pytest.approx([metrics[n] for n in joint], abs=1e-6)
@@ -150,7 +152,7 @@ def test_published_labels_score_a_split_that_has_none(trained, features, scored,
     metrics = evaluate(
         tmp_path / "a", *flags, "--agents", "scored", "--model_path", trained["av2"], "--features_dir", tmp_path
     )
-    assert metrics == pytest.approx(expected, abs=1e-4)
+    assert metrics == pytest.approx(without_nll(expected), abs=1e-4)
     metrics = evaluate(tmp_path / "b", *flags, "--agents", "scored", "--predictions", scored / "multi.parquet")
     assert metrics["world_minfde"] == pytest.approx(expected["world_minfde"])
 

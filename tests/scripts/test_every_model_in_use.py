@@ -43,6 +43,7 @@ def frozen(model, few):
     """After an epoch at a rate of zero, SGD's momentum is a weighted sum of every step's gradient."""
     keys = loader_for(model, few[model].name).config["net"]
     no_chance = [f"net.{key}=0" for key in keys if "drop" in key or "mirror" in key]
+    no_chance += ["net.network=steady_flow:SteadyFlow"] * (model == "flow")
     return [*no_chance, "opt.opt=sgd", "opt.scheduler=none", "opt.init_lr=0", "opt.grad_clip=0", "opt.weight_decay=0"]
 
 

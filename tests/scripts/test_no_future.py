@@ -26,7 +26,7 @@ from models.routecast.portable import onnx_inputs
 from tests.made_up_nuscenes import NOW, write_download
 from tests.made_up_recordings import drive, write_geojson
 from tests.made_up_waymo import record, scenario
-from tests.support import ROOT, TINY, USER, evaluate, history, write_drone_videos
+from tests.support import ROOT, TINY, USER, evaluate, history, with_fixed_noise, write_drone_videos
 from utils.tensors import map_tensors
 
 DRONES = Spec("drones", step_s=0.5, obs_len=4, pred_len=6, modes=3, agents="scored")
@@ -217,7 +217,7 @@ def test_changing_adding_and_deleting_future_rows_moves_no_forecast(two_futures,
     torch.manual_seed(0)
     settings = [*TINY[model], *fitted_to(two_futures[name][0])]
     loader = Loader(Namespace(adv_cfg_path=config, set=settings), "cpu", verbose=False)
-    predictor = Predictor(loader.get_model(), loader.spec.horizon, "cpu", loader)
+    predictor = Predictor(with_fixed_noise(loader.get_model()), loader.spec.horizon, "cpu", loader)
     scenes = [Store(folder / "val", whole_map=loader.reads_whole_map)[0] for folder in two_futures[name]]
     for agents in ("all",) if model.startswith("emp") else ("scored", "complete", "all"):
         ours, theirs = (predictor.predict(scene, agents) for scene in scenes)

@@ -81,7 +81,7 @@ class Counting(TrajPredictionEvaluator):
     monkeypatch.setattr(ScoringPipeline, "forward", lambda *args: predicted.append(args[3]) or forward(*args))
     flags = ["--model_path", trained["av2"], "--features_dir", features / "av2", "--workers", 0, "--val_batch_size", 4]
     assert evaluate(tmp_path, *flags, "--set", "eval.evaluator=counting:Counting")["batch_size"] == 25 / 7
-    assert decoded == [0, 0, *range(7)] and predicted == [4, 3]  # the first scene is also looked at beforehand
+    assert decoded == [0, 0, *range(7), 0] and predicted == [4, 3]  # the first is also looked at, and counts FLOPs
 
 
 def test_a_key_that_a_subclassed_evaluator_adds_can_choose_the_best(features, tmp_path):
