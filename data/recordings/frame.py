@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +15,11 @@ from data.readers.tracks import build_tracks, with_core
 from data.recordings import read_tracks
 from data.recordings.lanes import LanesGiven
 from data.recordings.layouts import Layout
-from data.recordings.observations import seconds_of
+from data.recordings.observations import Observations, seconds_of
 from data.recordings.physics import checked
 from data.recordings.windows import SAME_S, Resampler, may_be_scored, track_rows
 from data.scene import Scene
-from data.spec import DataSet, find_spec
+from data.spec import DataSet, Spec, find_spec
 from data.vocabulary import Role
 from utils.errors import UserError, nearest, some
 
@@ -48,24 +49,19 @@ def from_dataframe(
     seen, roads, _ = read_tracks({scene_id: [table]}, given, lanes)
     if len(names := dict.fromkeys(seen.recording)) > 1:
         raise UserError(f"it holds {len(names)} recordings: {some(names, 3)}. Give the rows of one")
-    seen = seen.at_steps(spec.step_s)
-    now_s = seen.clock_s.max() if now is None else seconds_of(pd.Series([now]), seen.tick_s)[0]
-    if not (is_now := np.abs(seen.clock_s - now_s) < SAME_S).any():
-        raise UserError(f"now must be one of the clock's values, and {now} is not")
-    now_s = seen.time_s[is_now][0]
-    steps = (seen.time_s - now_s) / spec.step_s
-    is_inside = (steps > -spec.obs_len - 1) & (steps < spec.pred_len + 1)
-    if np.abs(steps - steps.round())[is_inside].max() <= _JITTER_STEPS and seen.gap_s > 0.9 * spec.step_s:
-        seen = replace(seen, time_s=np.where(is_inside, now_s + steps.round() * spec.step_s, seen.time_s))
+    seen, now_s = _around(seen, now, spec)
     seen, notes, _ = checked(seen, spec.usual_kind, roads.samples, now_s + SAME_S)
     for note in [*notes, *roads.notes]:
         warnings.warn(f"{scene_id}: {note}", stacklevel=3)
 
-    found = Resampler(seen, spec.step_s).at(
-        now_s + (np.arange(spec.steps) - spec.obs_len + 1) * spec.step_s, spec.obs_len - 1
-    )
+    times_s = now_s + (np.arange(spec.steps) - spec.obs_len + 1) * spec.step_s
+    found = Resampler(seen, spec.step_s).at(times_s, spec.obs_len - 1)
+    if not found.valid[:, : spec.obs_len].any():
+        raise UserError(f"nobody is seen in the {spec.obs_len} steps up to now, which is {now}")
     ids, valid = seen.ids[found.track].astype(str), found.valid
     is_target = may_be_scored(seen.kind[found.observation[:, spec.obs_len - 1]], spec)
+    with suppress(TypeError, ValueError):
+        focal = focal if str(focal) in ids else f"{float(str(focal)):.15g}"  # ids such as 7.0 are read as 7
     if focal is not None and str(focal) not in ids:
         raise UserError(f"no focal track {str(focal)!r} near the present. {nearest(str(focal), ids)}")
     by_value = pd.to_numeric(pd.Series(ids), errors="coerce").to_numpy(np.float64)  # so 9 is lower than 10
@@ -77,3 +73,17 @@ def from_dataframe(
     dense = with_core(dense, dense.core, spec.obs_len)
     scene = Scene(scene_id, spec.name, "", origin, dense, spec=spec, **roads.whole(origin, spec))
     return replace(scene, tracks=dense.take(order_by_past(scene)))
+
+
+def _around(seen: Observations, now: Any, spec: Spec) -> tuple[Observations, float]:
+    """Return the rows, moved onto the scene's steps if they all lie near those, and the time of its present."""
+    counts_steps, seen = seen.tick_s is None, seen.at_steps(spec.step_s)
+    now_s = seen.clock_s.max() if now is None else seconds_of(pd.Series([now]), seen.tick_s)[0]
+    if not (counts_steps or (np.abs(seen.clock_s - now_s) < SAME_S).any()):
+        raise UserError(f"now must be one of the clock's values, and {now} is not")
+    now_s = round(now_s - seen.clock_s.min(), 6)
+    steps = (seen.time_s - now_s) / spec.step_s
+    is_inside = (steps > -spec.obs_len - 1) & (steps < spec.pred_len + 1)
+    if np.abs(steps - steps.round())[is_inside].max(initial=0) <= _JITTER_STEPS and seen.gap_s > 0.9 * spec.step_s:
+        seen = replace(seen, time_s=np.where(is_inside, now_s + steps.round() * spec.step_s, seen.time_s))
+    return seen, now_s

@@ -198,21 +198,25 @@ def _parts(file: str, tables: Iterable[Table], given: Layout, may_be_facts: bool
         for layout in layouts_of(table, given):
             columns = table.find(MEANINGS, layout.columns)
             is_geographic = positions_in(columns, layout.columns)
-            needed = ["track_id"] if may_be_facts and "x" not in columns else ["track_id", "x", "y"]
-            needed += ["time"] if "x" in columns and not columns.keys() & _CLOCKS else []
-            if absent := [
-                key for key in needed if key not in columns and (key, layout.columns.get(key)) != ("track_id", "")
-            ]:
-                raise UserError(
-                    f"no column for {some(absent)} among {some(table.frame, 20)}. Say which it is, as in --columns "
-                    f"{absent[0]}=NAME{'; or track_id= if the file is one track' * ('track_id' in absent)}"
-                )
+            ids = columns.get("track_id")
+            if "x" in columns or not (may_be_facts and ids and ids.cells.is_unique):
+                _require_tracks(table, columns, layout)
             rows = _typed(table, columns, {"recording": "", "track_id": Path(file).stem, "type": ""})
             rows = rows[rows["x"].ne(0) | rows["y"].ne(0)] if is_geographic else rows  # a receiver without a fix
             columns = {key: column._replace(cells=None) for key, column in columns.items()}
             unread = [name for name in map(str, table.frame) if name not in {one.name for one in columns.values()}]
             chunks[layout.name].append(_Part(file, layout, columns, unread, is_geographic, rows))
     return (replace(one[0], rows=pd.concat([part.rows for part in one], ignore_index=True)) for one in chunks.values())
+
+
+def _require_tracks(table: Table, columns: Mapping[str, TableColumn], layout: Layout) -> None:
+    absent = [key for key in ("x", "y") if key not in columns] + ["time"] * columns.keys().isdisjoint(_CLOCKS)
+    absent += ["track_id"] * ("track_id" not in columns and layout.columns.get("track_id") != "")
+    if absent:
+        raise UserError(
+            f"no column for {some(absent)} among {some(table.frame, 20)}. Say which it is, as in --columns "
+            f"{absent[0]}=NAME{'; or track_id= if the file is one track' * ('track_id' in absent)}"
+        )
 
 
 def _typed(table: Table, columns: Mapping[str, TableColumn], defaults: Mapping[str, str]) -> pd.DataFrame:
@@ -229,11 +233,11 @@ def _typed(table: Table, columns: Mapping[str, TableColumn], defaults: Mapping[s
     rows = pd.DataFrame(found, table.frame.index).astype(dict.fromkeys(_TEXTS, TEXT))
     if "type" in columns:
         rows["type"] = rows["type"].replace("", "unknown")
-    if "x" not in columns or clock is None:
+    if "x" not in columns or clock is None:  # facts on each track
         return rows
     is_seen = rows["x"].notna() | rows["y"].notna()
     if "lost" in columns:
-        is_seen &= texts(columns["lost"]).str.fullmatch(r"(?i)|0\.?0*|false|no").astype(bool)
+        is_seen &= texts(columns["lost"]).str.fullmatch(r"(|0\.?0*|false|no)", case=False).astype(bool)
     for key, column in (("x", columns["x"]), ("y", columns["y"]), ("time", clock)):
         table.refuse(is_seen & rows[key].isna(), column, ". Is the file truncated?")
     if "track_id" in columns:
@@ -281,7 +285,7 @@ def _finish(part: _Part, facts: Sequence[pd.DataFrame], projection: Projection) 
 def _spelt_alike(names: pd.Series) -> pd.Series:
     """Write ids that were saved as floats as whole numbers, and one that is seen once as its look-alike is."""
     counts = names.value_counts()
-    if counts.index.str.fullmatch(r"\d+\.0+|\d\.\d+e\+\d+").all():
+    if counts.index.str.fullmatch(r"(\d+\.0+|\d\.\d+e\+\d+)").all():
         return names.map({name: f"{float(name):.15g}" for name in counts.index}).astype(TEXT)
     plain = {name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in counts.index}
     usual = {plain[name]: name for name in counts.index[counts > 1]}

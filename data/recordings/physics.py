@@ -16,9 +16,8 @@ from data.recordings.observations import HEADING, SIZE, VELOCITY, XY, Observatio
 from data.vocabulary import Kind, known_kind
 from utils.errors import UserError, some
 
-_WALKING_M_S = 3.5
-_USUAL_M_S = {Kind.PEDESTRIAN: _WALKING_M_S, Kind.CYCLIST: 15.0, Kind.UNKNOWN: 150.0}  # the most; else the next
-_DRIVING_M_S = 60.0
+_WALKING_M_S, _DRIVING_M_S = 3.5, 60.0  # the highest usual speeds. The second holds for the kinds not listed below
+_USUAL_M_S = {Kind.PEDESTRIAN: _WALKING_M_S, Kind.CYCLIST: 15.0, Kind.UNKNOWN: 150.0}
 _STILL_M, _MOVING_M = 0.2, 2.0  # in a stretch
 _ENOUGH_S = 8.0  # of stretches, for a kind's optional columns to be judged apart from the others'
 _SCALE = "Give the unit of x and y, as in --columns x=x:ft y=y:ft or x=x:1/30 for pixels, or mend --clock_hz"
@@ -58,7 +57,7 @@ def checked(observations: Observations, untyped: Kind, lanes: np.ndarray, now_s:
         for note in found + _check_sizes(values, is_own, own, observations.has_untyped):
             kinds_noted.setdefault(note, []).append(name)
     notes += [f"{note} ({some(names)})" for note, names in kinds_noted.items()]
-    _check_starts(observations, xy)
+    _check_starts(observations)
     if len(lanes):
         _check_lanes(xy, stretches[stretches["moves"] & (stretches["speed"] > _WALKING_M_S)], lanes)
     return Checked(replace(observations, kind=kind), notes, speeds)
@@ -104,10 +103,9 @@ def without_jumps(observations: Observations, now_s: float) -> tuple[Observation
         is_jump = _excess(observations)[0] > slack_m
     is_first = is_jump | (np.diff(observations.track, prepend=-1) > 0)
     if is_jump.any() and now_s < np.inf:  # in one scene, an id belongs to whoever has it now
-        begun = pd.Series((is_first & (observations.time_s <= now_s)).astype(int) * is_first.cumsum())
-        observations = observations.take(
-            begun.groupby(observations.track).transform("max").to_numpy() == is_first.cumsum()
-        )
+        piece = pd.Series(is_first.cumsum())
+        present = piece.where(observations.time_s <= now_s).groupby(observations.track).transform("max")
+        observations = observations.take((piece == present).to_numpy())
     if lost := count - len(observations.track):
         notes.append(f"{lost} rows lie where their tracks cannot have been, and count as not seen")
     if is_jump.any() and now_s == np.inf:
@@ -115,9 +113,8 @@ def without_jumps(observations: Observations, now_s: float) -> tuple[Observation
         numbers = pd.Series(owner).groupby(owner).cumcount() + 1
         ids = observations.ids[owner] + np.array([f"#{n}" if n > 1 else "" for n in numbers], object)
         notes.append(f"{is_jump.sum()} ids pass to another road user, who gets an id such as {ids[numbers > 1][0]}")
-        observations = replace(
-            observations, ids=ids, recording=observations.recording[owner], track=is_first.cumsum() - 1
-        )
+        recording, track = observations.recording[owner], is_first.cumsum() - 1
+        observations = replace(observations, ids=ids, recording=recording, track=track)
     return observations, jitter_m, notes
 
 
@@ -172,6 +169,12 @@ def _stretches(observations: Observations, jitter_m: float, now_s: float) -> np.
     return np.rec.fromarrays(list(columns.values()), dtype).view(np.ndarray)[seconds > 0]
 
 
+def _named_kinds(name: str, moves: bool) -> list[Kind]:
+    """Return the kinds that a type's words name. At rest only the last word counts, so a bus stop is no bus."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)[0 if moves else -1 :]
+    return [kind for kind in map(known_kind, words if known_kind(name) is None else [name]) if kind is not None]
+
+
 def _kinds(seen: Observations, stretches: np.ndarray, untyped: Kind, notes: list[str]) -> tuple[np.ndarray, list[str]]:
     """Return each row's `Kind`, and a line on each type. Refuse a type that is too fast, and note the strange ones."""
     kind, lines, codes = np.zeros(len(seen.track), np.uint8), [], seen.type.codes
@@ -180,22 +183,15 @@ def _kinds(seen: Observations, stretches: np.ndarray, untyped: Kind, notes: list
         own = stretches[codes[stretches["row"]] == code]
         moving = own[own["moves"]]
         slow, usual, fast = (_usual(moving["speed"], moving["seconds"], share) for share in (0.4, 0.5, 0.9))
-        whole = known_kind(name) if name else untyped
-        words = map(known_kind, re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name))  # as in "Passenger car"
-        kinds = [whole] if whole is not None else [one for one in words if one is not None]
+        kinds = _named_kinds(name, len(moving) > 0) if name else [untyped]
         if not kinds:
             kinds = [Kind.OTHER if not len(moving) else Kind.VEHICLE if fast > _WALKING_M_S else Kind.PEDESTRIAN]
-            notes.append(
-                f"the type {name!r} counts as {kinds[0].name.lower()}, by how it moves. --types says otherwise"
-            )
-        may_run = moving["seconds"].sum() < _RUNNING_S  # then a pedestrian has a cyclist's limit
-        if slow > max(_USUAL_M_S.get(one, _DRIVING_M_S) for one in kinds + [Kind.CYCLIST] * bool(may_run)):
-            what = (
-                f"its tracks of the type {name!r}" if name else f"its tracks, which count as {untyped.name.lower()}s,"
-            )
-            raise UserError(
-                f"{what} usually move at {usual:,.3g} m/s. {_SCALE}; or give --types '{name or '*'}=unknown'"
-            )
+            notes.append(f"the type {name!r} counts as {kinds[0].name.lower()}, by how it moves. See --types")
+        may_run = [Kind.CYCLIST] * bool(moving["seconds"].sum() < _RUNNING_S)  # a pedestrian then has that limit
+        if slow > max(_USUAL_M_S.get(one, _DRIVING_M_S) for one in kinds + may_run):
+            what = f"of the type {name!r}" if name else f"without a type, so {untyped.name.lower()}s,"
+            way_out = f"{_SCALE}; or give --types '{name or '*'}=unknown'"
+            raise UserError(f"its tracks {what} usually move at {usual:,.3g} m/s. {way_out}")
         kind[rows] = kinds[0]
         if kinds[0] == Kind.OTHER and name != _CARRIED:  # what moves is no static object, from the time that it does
             xy = pd.DataFrame(seen.values[rows, XY])
@@ -280,7 +276,7 @@ def _check_sizes(values: np.ndarray, is_own: np.ndarray, kind: Kind, is_assumed:
     return [f"{said}, so the sizes are not used"]
 
 
-def _check_starts(observations: Observations, xy: np.ndarray) -> None:
+def _check_starts(observations: Observations) -> None:
     """Refuse many tracks that all start at one time, and on top of each other."""
     first = np.flatnonzero(np.diff(observations.track, prepend=-1))
     if len(first) >= 10 and np.ptp(observations.time_s[first]) == 0 and len(set(observations.recording)) == 1:

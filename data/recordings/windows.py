@@ -42,10 +42,8 @@ class Windows:
     def whole_steps(self, stride: int) -> list[int]:
         """Return the presents of the scenes that lie within the recording. A slow one's wait for its next frame."""
         end = len(self) - self.spec.pred_len
-        steps = np.append(self._on_frames, end)
-        steps = np.unique(
-            steps[np.minimum(self._on_frames.searchsorted(range(self.spec.obs_len - 1, end, stride)), len(steps) - 1)]
-        )
+        waits_for = self._on_frames.searchsorted(range(self.spec.obs_len - 1, end, stride))
+        steps = np.unique(np.append(self._on_frames, end)[waits_for])
         return steps[steps < end].tolist()
 
     def has_agents(self, now: int) -> bool:

@@ -60,6 +60,17 @@ def test_now_is_one_of_the_clocks_values(frame):
         scene_of(frame.assign(timestep=100 * frame.timestep), now=19)
 
 
+def test_a_present_in_steps_needs_no_row_and_one_row_makes_a_scene(frame):
+    assert scene_of(frame, now=55, focal=10).tracks.valid.sum(1).tolist() == [44, 44]
+    assert scene_of(frame[:1]).tracks.valid.sum() == 1
+    with pytest.raises(UserError, match="nobody is seen"):
+        scene_of(frame, now=500)
+
+
+def test_ids_that_are_floats_are_whole_numbers(frame):
+    assert scene_of(frame.astype({"track_id": float}), focal=10.0).tracks.ids.tolist() == ["10", "9"]
+
+
 def test_timestep_is_the_clock_where_there_are_two(frame):
     assert_same_scene(scene_of(frame.assign(timestamp=EPOCH_S + frame.timestep / 10), now=30), scene_of(frame, now=30))
 

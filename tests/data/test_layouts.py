@@ -85,6 +85,9 @@ def test_joined_files_may_use_one_id_for_two_road_users():
     car = table("veh.csv", "id,frame,label,x_est,y_est", [(0, f, "veh", 12, f / 8) for f in range(290)])
     found = agents([people, car], columns="x=x_est y=y_est", clock_hz=24)
     assert found["kind"].to_dict() == {"1": Kind.PEDESTRIAN, "1/0": Kind.PEDESTRIAN, "2/0": Kind.VEHICLE}
+    other = table("bus.csv", "id,frame,u,v", [(5, f, f, 0) for f in range(290)])
+    with pytest.raises(UserError, match="bus.csv: no column for x, y"):
+        agents([people, other], columns="x=x_est y=y_est", clock_hz=24)
 
 
 def test_highd_has_corners_a_y_that_points_down_and_files_beside_it(tmp_path):

@@ -154,8 +154,10 @@ def test_what_moves_is_never_a_static_object(name):
 def test_one_static_object_of_many_counts_as_moving_once_it_has():
     rows = PLAIN.assign(type="static", x=PLAIN["x"].where(PLAIN["track_id"] == 1, 480.0 + PLAIN["track_id"]), y=300.0)
     assert scene_of(rows).tracks.kind.tolist() == [Kind.UNKNOWN, *[Kind.OTHER] * 3]
-    with pytest.warns(UserWarning, match="'barrel' counts as other"):
-        assert scene_of(rows.assign(type=np.where(rows["track_id"] == 1, "car", "barrel"))).tracks.role[1] > Role.SCORED
+    with pytest.warns(UserWarning, match="'bus stop' counts as other"):
+        assert (
+            scene_of(rows.assign(type=np.where(rows["track_id"] == 1, "car", "bus stop"))).tracks.role[1] > Role.SCORED
+        )
 
 
 @pytest.mark.parametrize(("spec", "scored"), [(AV1, {"0", "1"}), (ETH_UCY, {"2"}), (AV2, {"0", "1", "2"})], ids=str)
