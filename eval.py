@@ -182,8 +182,8 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     dataset = shared_dataset(args, loaders)
     store, spec = scene_store(dataset) if len(dataset) else None, spec_of(dataset)
     seen = ranks.on_main(lambda: max(scenes_trained_on(args, loader, dataset) for loader in loaders))
-    network = loaders[0].config.named_class("net")
-    if store is None or spec is None or not makes_forecasts(network):
+    networks = [loader.config.named_class("net") for loader in loaders]
+    if store is None or spec is None or not all(map(makes_forecasts, networks)):
         score_own_batches(args, ranks, loaders[0], dataset, workers, seen)
         return
     if args.attack is not None and not store.labelled:
@@ -198,7 +198,7 @@ def score_models(args: Namespace, ranks: Ranks) -> None:
     prepare_split(args, split, evaluator)
 
     own = own_evaluator(loaders, split) if store.labelled else None
-    density = has_density(network) and len(loaders) == 1 and store.labelled > 0 and not args.labels
+    density = has_density(networks[0]) and len(loaders) == 1 and store.labelled > 0 and not args.labels
     reader = SplitBatches(dataset, split.store, args.seed, density or own is not None or args.attack is not None)
     predict = network_predictor(args, ranks, loaders, split, reader, own)
     parameters = sum(count_parameters(pipeline.net) for pipeline in predict.pipelines)

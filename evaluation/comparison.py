@@ -91,7 +91,7 @@ def read_result(folder: Path) -> Result:
             folder=folder,
             k=report.get("k", _FIRST_RELEASES_K),
             miss_m=report.get("miss_m"),
-            values=values | {name: float(report[name]) for name in COSTS if name in report},
+            values=values | {name: float(report[name]) for name in COSTS if report.get(name) is not None},
             batch_size=report.get("batch_size"),
             higher_is_better=report.get("higher_is_better", []),
             variants=list(report["compared"]),

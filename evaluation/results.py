@@ -125,8 +125,9 @@ class ResultsFolder:
             print(f"\n{format_report(report)}\n")
 
         if "parameters" in facts:
-            cost = "{parameters:,} parameters; {flops:,.0f} FLOPs and {latency_ms:.2f} ms a scene"
-            print(f"{cost.format(**facts)} in batches of {facts['batch_size']}")
+            flops = "FLOPs that PyTorch cannot count" if facts["flops"] is None else f"{facts['flops']:,.0f} FLOPs"
+            cost = "{parameters:,} parameters; {} and {latency_ms:.2f} ms a scene in batches of {batch_size}"
+            print(cost.format(flops, **facts))
         for note in notes:
             print(f"note: {note}")
         if self.args.submission:

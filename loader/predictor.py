@@ -99,7 +99,7 @@ class Predictor:
     __call__ = predict
 
     def predict_along(
-        self, recording: "Recording", agents: Agents = "all", stride: int = 1
+        self, recording: "Recording", agents: str = "all", stride: int = 1
     ) -> Iterator[tuple[Scene, Forecast]]:
         """Yield a scene and its forecast at every `stride` steps of the model's rate, along a recording.
 

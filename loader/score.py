@@ -148,7 +148,8 @@ class ScoringPipeline(nn.Module):
             post_out = self.net.post_process(out)
         rows = forecast_rows(self.net, post_out, past) if forecasts else None  # which waits for the device
         result = {"rows": rows, "seconds": [time.perf_counter() - started]}
-        if forecasts and labelled is not None and has_density(self.net) and "agent_index" in post_out:
+        is_labelled = forecasts and labelled is not None and labelled.track_ids == past.track_ids
+        if is_labelled and has_density(self.net) and "agent_index" in post_out:
             nll = {"agent_nll": _nll(self.net, out, post_out["agent_index"], past, labelled)}
             result["rows"] = forecast_rows(self.net, post_out | nll, past)
         return result | plain(
@@ -270,14 +271,18 @@ class NetworkPredictor:
         return 1e3 * seconds / scenes
 
     @torch.no_grad()
-    def flops(self) -> float:
+    def flops(self) -> float | None:
         """Return the mean operations of the matrix products that forecast one scene, over some of the split's."""
         indices = range(0, len(self.batches), max(_COUNTED_APART, math.ceil(len(self.batches) / _COUNTED_SCENES)))
         fused = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
         pasts = [to_device(self.batches.take([index]).past, self.device) for index in indices]
-        with FlopCounterMode(display=False, custom_mapping=fused) as counter, torch.compiler.set_stance("force_eager"):
-            for past, net in itertools.product(pasts, [pipeline.net for pipeline in self.pipelines]):
-                net.post_process(net(net.pre_process(past)))
+        counter = FlopCounterMode(display=False, custom_mapping=fused)
+        try:
+            with counter, torch.compiler.set_stance("force_eager"):
+                for past, net in itertools.product(pasts, [pipeline.net for pipeline in self.pipelines]):
+                    net.post_process(net(net.pre_process(past)))
+        except RuntimeError:  # the counter cannot follow a forecast that takes gradients, as guided sampling does
+            return None
         return counter.get_total_flops() / len(indices)
 
 

@@ -111,7 +111,8 @@ class MeanLoss(nn.Module):
         return None
 
     def forward(self, out: Tensors, data: Batch) -> Tensors:
-        terms = self.terms(out, to_device(data, next(one for one in out.values() if isinstance(one, Tensor)).device))
+        device = next(one.device for one in (out.get("xy"), out.get("index"), *out.values()) if isinstance(one, Tensor))
+        terms = self.terms(out, to_device(data, device))
         means = {name: (total / count.clamp_min(1e-9)).sum() for name, (total, count) in terms.items()}
         return means | {"loss": torch.stack(self.summed(means)).sum()}
 

@@ -68,6 +68,14 @@ def test_flops_count_attention_and_compare_shows_the_costs(results, tmp_path):
     assert cells == [f"{routecast['parameters']:,}", f"{routecast['flops']:,.0f}", f"{routecast['latency_ms']:.2f} |"]
 
 
+def test_a_forecast_that_takes_gradients_is_scored_without_flops(features, results, tmp_path):
+    flags = ["--adv_cfg_path", USER / "known_density_cfg.py", "--set", "net.network=known_density:Guided"]
+    scores = evaluate(tmp_path, "--features_dir", features / "av1", *flags)
+    assert (
+        scores == read_json(results / "constant/metrics.json") and read_json(tmp_path / "report.json")["flops"] is None
+    )
+
+
 def braking_scene(scene_id="scene", stop=1.0):
     """The focal car drives at 10 m/s, and then at `stop` of that. One car is 5 m from it, and another 50 m."""
     time_s = np.arange(-19, 31) / 10

@@ -14,3 +14,11 @@ class TwoGaussians(ConstantVelocity):
     def log_likelihood(self, out, xy, valid):
         parts = torch.distributions.Normal(out["anchor"][:, None], xy.new_tensor([[5.0], [20.0]]))
         return (parts.log_prob(xy[:, -1:]).sum(2) + xy.new_tensor([0.25, 0.75]).log()).logsumexp(1)
+
+
+class Guided(ConstantVelocity):
+    def forward(self, inputs):
+        with torch.enable_grad():
+            point = torch.ones(2, requires_grad=True)
+            torch.autograd.grad(nn.Tanh()(point).sum(), point)
+        return super().forward(inputs)
