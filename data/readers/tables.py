@@ -145,7 +145,8 @@ def parse_table(file: TextIO, meanings: Mapping[str, Meaning], stated: Collectio
         raise UserError(f"no header with columns such as {some(meanings, 6)}. For tracks, give --columns time=1 x=3")
     width, units = np.flatnonzero(header != "")[-1] + 1, {}
     for line, row in top.loc[start:][:1].iterrows():
-        if not numbers[line] and any(letters(cell) in one.units for cell in row for one in meanings.values()):
+        has_unit = any(letters(cell) in one.units for cell in row for one in meanings.values())
+        if not numbers[line] and (has_unit or not any(map(letters, row))):
             units, start = {name: letters(cell) for name, cell in zip(header, row, strict=True)}, line + 1
     for rows in (chunk.frame.loc[start:] for chunk in itertools.chain([first], chunks)):
         is_comment = rows[0].str.match(r"#\s|#$") | (rows[0].str.startswith("#") & (rows[1] == ""))

@@ -237,8 +237,9 @@ def _from_table(path: Path) -> list[GivenLane]:
         raise UserError(f"no column {some(absent)} among {some(table.frame, 20)}")
     found = cell_numbers(table, {name: columns[name] for name in ("x", "y", "z", "order") if name in columns})
     points, ids = np.column_stack([found[axis] for axis in "xyz" if axis in found]), texts(columns["lane_id"])
-    is_empty = (ids == "").to_numpy(bool) | np.isnan(found["x"] + found["y"] + found.get("order", 0))
-    table.refuse(is_empty, columns["lane_id"], ", and the row lacks its lane's id, or its point")
+    table.refuse(ids == "", columns["lane_id"], ", so the row lacks its lane")
+    for name in found.keys() - {"z"}:
+        table.refuse(np.isnan(found[name]), columns[name], ". Is the file truncated?")
     if "road_id" in columns and (roads := texts(columns["road_id"])).groupby(ids).nunique().max() > 1:
         ids = roads + "/" + ids
     cells = {name: columns[name].cells.to_numpy() for name in _PROPERTIES[2:] if name in columns}
