@@ -160,12 +160,12 @@ def test_one_static_object_of_many_counts_as_moving_once_it_has():
         )
 
 
-@pytest.mark.parametrize(("spec", "scored"), [(AV1, {"0", "1"}), (ETH_UCY, {"2"}), (AV2, {"0", "1", "2"})], ids=str)
+@pytest.mark.parametrize(("spec", "scored"), [(AV1, "01"), (ETH_UCY, "2"), (AV2, "012")], ids=str)
 def test_only_agents_of_the_data_sets_kind_are_scored(spec, scored):
     rows = walkers(1.2).assign(type=np.repeat(["car", "bus", "pedestrian", "cone"], 289))
     rows["x"] *= rows["id"] < 3
     scene = scene_of(rows, spec.obs_len - 1, spec, clock_hz=24)
-    assert set(scene.tracks.ids[select_agents(scene, "scored")]) == scored and len(scene.tracks.ids) == 4
+    assert set(scene.tracks.ids[select_agents(scene, "scored")]) == set(scored) and len(scene.tracks.ids) == 4
     assert Scene.from_dataframe(rows, clock_hz=24, data_ver=spec).tracks.ids[0] == min(scored)
 
 
