@@ -51,6 +51,7 @@ def folds(download, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_the_benchmarks_counts_and_baseline_for_every_fold_and_convention(shared):
     """A window is the same scene in every fold and convention, so each is read and predicted once."""
     root, predictor = shared / "data" / "eth_ucy", predictor_for("constant_velocity", "eth_ucy")

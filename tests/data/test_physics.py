@@ -248,6 +248,7 @@ def test_a_noisy_tracker_passes(hz):
         assert len(seen.track) == len(rows) and not np.isnan(seen.values[:, :5]).any()
 
 
+@pytest.mark.slow
 def test_real_sensor_logs_pass_as_tables_also_with_jitter(shared):
     for log in sorted((shared / "data" / "av2_sensor").iterdir()):
         recording = Recording.from_path(log)

@@ -184,6 +184,7 @@ def test_the_report_and_its_baseline(features, scored, tmp_path):
     assert 0 < metrics["off_road"] < 1 and report["latency_ms"] > 0 and report["parameters"] == 0
 
 
+@pytest.mark.slow
 def test_two_ranks_write_the_report_and_the_baseline_of_one(features, scored, tmp_path):
     flags = ["--adv_cfg_path", "config.constant_velocity_av2_cfg", "--features_dir", features / "av2"]
     flags += ["--agents", "scored", "--val_batch_size", 1, "--baseline", scored / "predictions.parquet"]

@@ -114,6 +114,7 @@ def test_each_precision_trains(few, no_figures, tmp_path, monkeypatch, model, de
 
 
 @pytest.mark.parametrize("model", ["simpl", "lanecast"])
+@pytest.mark.slow
 def test_fp16_finds_its_loss_scale_from_the_default(features, no_figures, tmp_path, model):
     checkpoint = run(model, {model: features / "av1"}, tmp_path, "--precision", "fp16")
     assert np.isfinite(checkpoint["history"][0]["loss"])

@@ -48,6 +48,7 @@ def test_a_finished_run_that_is_resumed_elsewhere_says_so_and_leaves_its_weights
     torch.testing.assert_close(*(torch.load(path)["state_dict"] for path in (trained["av1"], tmp_path / "last.tar")))
 
 
+@pytest.mark.slow
 def test_training_needs_no_shared_memory_and_a_killed_worker_is_reported(features, tmp_path, monkeypatch, no_figures):
     def full(_):
         raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
