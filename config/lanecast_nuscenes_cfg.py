@@ -9,4 +9,4 @@ class AdvCfg(NuScenes, LanecastAv2):
     net = LanecastAv2.net | {"param_order": 4, "dropout": 0.05}
     loss = LanecastAv2.loss | {"focal_weight": 1.0}
     opt = LanecastAv2.opt | {"init_lr": 4e-3, "weight_decay": 0.2}
-    recipe = LanecastAv2.recipe | {"train_epoches": 56, "val_interval": 100}
+    recipe = LanecastAv2.recipe | {"train_epoches": 10, "val_interval": 100}
