@@ -134,8 +134,7 @@ def roads_of(lanes: Sequence[GivenLane], features: Sequence[Feature] = (), notes
     for lane, found in zip(lanes, _successors_by_position(centres), strict=True):
         flags = np.zeros(len(Flag), bool)
         if lane.source_type:
-            marks = [mark for _, mark in lane.boundaries] or ["", ""]
-            flags[lane_flags(lane.source_type, *marks)] = True
+            flags[lane_flags(lane.source_type, *(mark for _, mark in lane.boundaries))] = True
         flags[[*lane.flags, *(Flag[side.name] for side in lane.neighbours)]] = True
         builder.add_element(lane.id, Element.LANE, lane.source_type, flags, lane.speed_limit_m_s)
         builder.add_line(Part.CENTRE, lane.points)

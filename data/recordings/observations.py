@@ -55,6 +55,11 @@ class Observations:
         return ~np.isnan(self.values).all(0)  # [VALUE_NAMES]
 
     @property
+    def begins_track(self) -> np.ndarray:
+        """Whether each row is its track's first: [rows]."""
+        return np.diff(self.track, prepend=-1) > 0
+
+    @property
     def has_untyped(self) -> bool:
         return "" in self.type.categories
 

@@ -97,11 +97,11 @@ def without_jumps(observations: Observations, now_s: float) -> tuple[Observation
     if (is_jump := excess_m > slack_m).any():
         if is_jump.sum() > _MOST_JUMPS * count + 4:
             raise UserError(f"its tracks jump {is_jump.sum()} times in {count} rows. Do they share ids? Else: {_SCALE}")
-        piece = (is_jump | (np.diff(observations.track, prepend=-1) > 0)).cumsum()
+        piece = (is_jump | observations.begins_track).cumsum()
         is_brief = (np.bincount(piece)[piece] <= _BRIEF_ROWS) & np.isin(observations.track, observations.track[is_jump])
         observations = observations.take(~is_brief | is_brief.all())
         is_jump = _excess(observations)[0] > slack_m
-    is_first = is_jump | (np.diff(observations.track, prepend=-1) > 0)
+    is_first = is_jump | observations.begins_track
     if is_jump.any() and now_s < np.inf:  # in one scene, an id belongs to whoever has it now
         piece = pd.Series(is_first.cumsum())
         present = piece.where(observations.time_s <= now_s).groupby(observations.track).transform("max")
@@ -143,8 +143,8 @@ def _stretches(observations: Observations, jitter_m: float, now_s: float) -> np.
     time_s, track, values = observations.time_s, observations.track, observations.values
     span_s = np.diff(time_s)  # 0 for the moves that do not count
     span_s[(np.diff(track) != 0) | (span_s > max(1, 2 * observations.gap_s)) | (time_s[1:] > now_s)] = 0
-    number = (time_s - time_s[np.flatnonzero(np.diff(track, prepend=-1))][track]) // _STRETCH_S
-    first = np.flatnonzero((np.diff(track, prepend=-1) | np.diff(number, prepend=0).astype(int))[:-1])
+    number = (time_s - time_s[observations.begins_track][track]) // _STRETCH_S
+    first = np.flatnonzero((observations.begins_track | (np.diff(number, prepend=0) != 0))[:-1])
 
     def total(of_moves: np.ndarray) -> np.ndarray:
         return np.add.reduceat(np.where(span_s > 0, of_moves, 0), first)
@@ -278,7 +278,7 @@ def _check_sizes(values: np.ndarray, is_own: np.ndarray, kind: Kind, is_assumed:
 
 def _check_starts(observations: Observations) -> None:
     """Refuse many tracks that all start at one time, and on top of each other."""
-    first = np.flatnonzero(np.diff(observations.track, prepend=-1))
+    first = np.flatnonzero(observations.begins_track)
     if len(first) >= 10 and np.ptp(observations.time_s[first]) == 0 and len(set(observations.recording)) == 1:
         starts = observations.values[first, XY]
         if np.median(KDTree(starts).query(starts, 2)[0][:, 1]) < _STILL_M:
