@@ -55,7 +55,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from data.batch import Batch, padded_to_few_sizes
-from data.scene import crop
+from data.stack import crop
 from evaluation.forecast import split_scenes
 from evaluation.report import SEEN_MARK
 from loader import Loader

@@ -55,7 +55,8 @@ import numpy as np
 from data.readers.tracks import with_pair_as_targets
 from data.recordings import read_recording
 from data.recordings.layouts import Layout, files_with
-from data.scene import Scene, crop
+from data.scene import Scene
+from data.stack import crop
 from data.store import Store
 from data.vocabulary import RECORDINGS, Role
 from evaluation.failures import Failure, find_failures, page

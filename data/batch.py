@@ -14,13 +14,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data.road_map import ABSENT, RoadMap, Signal
-from data.scene import Scene
 from data.spec import Spec
+from data.stack import Runs
 from data.vocabulary import Role
-from utils.arrays import by_shapes, described, shapes
+from utils.arrays import by_shapes, described, numbered, shapes
 from utils.errors import UserError, some
 from utils.geometry import length, points_along
-from utils.tensors import map_leaves, numbered, pad
+from utils.tensors import map_leaves
 
 
 @dataclass(frozen=True)
@@ -215,9 +215,12 @@ class MapBatch:
         return points.float() * (self.line_count > 0)[..., None, None]
 
 
-def collate_maps(scenes: Sequence[Scene], maps: Sequence[RoadMap]) -> MapBatch:
-    spec = scenes[0].spec
-    origins = [scene.origin for scene in scenes]
+def pad(arrays: Sequence[np.ndarray], fill: int = 0) -> Tensor:
+    """Stack arrays that differ in their first size."""
+    return torch.from_numpy(Runs(map(len, arrays)).padded(np.concatenate(arrays), fill))
+
+
+def collate_maps(maps: Sequence[RoadMap], origins: np.ndarray, spec: Spec) -> MapBatch:
     elements = [one.elements for one in maps]
     lines = [one.lines for one in maps]
     links = [one.links for one in maps]

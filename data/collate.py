@@ -1,19 +1,22 @@
 """From scenes to a `Batch`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from data.batch import Batch, Paths, collate_maps
+from data.batch import Batch, Paths, collate_maps, pad
 from data.map_builder import links_of
 from data.past import centred, targets_of
-from data.scene import Scene, Tracks
+from data.road_map import ABSENT
+from data.scene import Scene
+from data.stack import Runs, Stack
 from data.vocabulary import Role
-from utils.tensors import numbered, pad
+from utils.arrays import numbered
 
 
 class Sample(NamedTuple):
@@ -23,95 +26,86 @@ class Sample(NamedTuple):
     targets: np.ndarray  # the agents whose futures are asked for, rising from the focal agent's 0
 
 
+@dataclass(frozen=True)
+class Samples(Sequence[Sample]):
+    """Samples whose scenes are already stacked."""
+
+    stack: Stack
+    targets: np.ndarray  # [targets]: rows of the stack's tracks
+
+    def __len__(self) -> int:
+        return len(self.stack)
+
+    def __getitem__(self, place: int) -> Sample:  # type: ignore[override]
+        agents = self.stack.agents
+        return Sample(self.stack[place], agents.place[self.targets[agents.scene[self.targets] == place]])
+
+
 def batch_of(scenes: Sequence[Scene], agents: str = "all") -> Batch:
     """Collate scenes. `agents` says whose futures are asked for."""
-    return collate([Sample(centred(scene), targets_of(scene, agents)) for scene in scenes])
+    stack = centred(Stack.of(scenes))
+    return collate(Samples(stack, targets_of(stack, agents)))
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
     """Pad samples into a `Batch`. It has the whole map, and the source's details, if every scene does."""
-    scenes = [sample.scene for sample in samples]
-    tracks = [scene.tracks for scene in scenes]
-    lanes = [scene.lanes for scene in scenes]
-    past, future = slice(None, scenes[0].obs_len), slice(scenes[0].obs_len, None)
-    target_counts = [len(sample.targets) for sample in samples]
-    target_scenes = np.repeat(np.arange(len(samples)), target_counts)
-    target_agents = np.concatenate([sample.targets for sample in samples])
-    lane_xy = pad([one.xy for one in lanes])
-    piece_counts = np.array([len(one.xy) for one in lanes])
+    if not isinstance(samples, Samples):
+        stack = Stack.of([sample.scene for sample in samples])
+        rows = [first + np.asarray(one.targets) for first, one in zip(stack.agents.first, samples, strict=True)]
+        samples = Samples(stack, np.concatenate(rows))
+    stack, targets = samples.stack, samples.targets
+    spec, agents, tracks, pieces, lanes = stack.spec, stack.agents, stack.tracks, stack.pieces, stack.lanes
+    track_ids = tuple(tracks.ids.tolist())
+    links = [links_of(own.links, lanes.xy[rows]) for own, rows in zip(stack.settings, pieces.slices, strict=True)]
     batch = Batch(
-        ids=tuple(scene.id for scene in scenes),
-        track_ids=tuple(tuple(one.ids.tolist()) for one in tracks),
-        origin=torch.from_numpy(np.array([scene.origin for scene in scenes])),
-        observed=_paths(tracks, past),
-        future=_paths(tracks, future),
-        kind=pad([one.kind for one in tracks]).long(),
-        role=pad([one.role for one in tracks], Role.FRAGMENT).long(),
-        ego=pad([one.ego for one in tracks]),
-        lane_xy=lane_xy,
-        lane_flags=pad([one.flags for one in lanes]),
-        lane_valid=torch.from_numpy(np.arange(lane_xy.shape[1]) < piece_counts[:, None]),
-        lane_links=pad([links_of(one) for one in lanes], -1),
-        targets=torch.from_numpy(np.stack([target_scenes, target_agents], 1)),
-        target_counts=tuple(target_counts),
-        core_agents=tuple(int(np.count_nonzero(one.core)) for one in tracks),
-        core_pieces=tuple(one.core for one in lanes),
-        spec=scenes[0].spec,
-        lane_signal=pad([scene.present_signals() for scene in scenes]) if scenes[0].spec.has_signals else None,
+        ids=tuple(own.id for own in stack.settings),
+        track_ids=tuple(track_ids[rows] for rows in agents.slices),
+        origin=torch.tensor(stack.origin),
+        observed=_paths(stack, slice(None, spec.obs_len)),
+        future=_paths(stack, slice(spec.obs_len, None)),
+        kind=_padded(agents, tracks.kind).long(),
+        role=_padded(agents, tracks.role, Role.FRAGMENT).long(),
+        ego=_padded(agents, tracks.ego),
+        lane_xy=_padded(pieces, lanes.xy),
+        lane_flags=_padded(pieces, lanes.flags),
+        lane_valid=torch.from_numpy(np.arange(max(1, pieces.counts.max())) < pieces.counts[:, None]),
+        lane_links=pad(links, ABSENT),
+        targets=torch.from_numpy(np.stack([agents.scene[targets], agents.place[targets]], 1)),
+        target_counts=tuple(np.bincount(agents.scene[targets], minlength=len(stack)).tolist()),
+        core_agents=tuple(np.bincount(agents.scene[tracks.core], minlength=len(stack)).tolist()),
+        core_pieces=tuple(own.core_pieces for own in stack.settings),
+        spec=spec,
+        lane_signal=_padded(pieces, lanes.signals_by(spec.obs_len - 1)) if spec.has_signals else None,
     )
-    maps = [scene.map for scene in scenes if scene.map is not None]
-    if len(maps) < len(scenes):
+    if not stack.has_maps:
         return batch
-    types = [np.full(len(one.ids), "") if one.source_type is None else one.source_type for one in tracks]
-    elements = [one.element for one in lanes if one.element is not None and len(one.element) == len(one.xy)]
+    types = [""] * len(track_ids) if tracks.source_type is None else tracks.source_type
     return replace(
         batch,
-        observed=_with_details(batch.observed, scenes, past),
-        future=_with_details(batch.future, scenes, future),
-        source_type=pad([numbered(names, scenes[0].spec.agent_types) for names in types]),
-        map=collate_maps(scenes, maps),
-        lane_element=pad(elements).long() if len(elements) == len(scenes) else None,
+        source_type=_padded(agents, numbered(types, spec.agent_types)),
+        map=collate_maps([own.map for own in stack.settings if own.map], stack.origin, spec),
+        lane_element=None if lanes.element is None else _padded(pieces, lanes.element).long(),
     )
 
 
-def _paths(tracks: Sequence[Tracks], steps: slice) -> Paths:
-    return Paths(
-        xy=pad([one.xy[:, steps] for one in tracks]),
-        valid=pad([one.valid[:, steps] for one in tracks]),
-        heading=_series(tracks, "heading", steps),
-        velocity=_series(tracks, "velocity", steps),
-    )
+def _padded(runs: Runs, values: np.ndarray, fill: int = 0) -> torch.Tensor:
+    return torch.from_numpy(runs.padded(values, fill))
 
 
-def _with_details(paths: Paths, scenes: Sequence[Scene], steps: slice) -> Paths:
-    tracks = [scene.tracks for scene in scenes]
-    size = _series(tracks, "size", steps)
-    return replace(
-        paths,
-        xy_remainder=_series(tracks, "xy_remainder", steps),
-        z=_series(tracks, "z", steps),
-        size=None if size is None else size * paths.valid[..., None],
-        time_s=torch.from_numpy(np.array([_seconds_from_now(scene)[steps] for scene in scenes], np.float32)),
-    )
+def _paths(stack: Stack, steps: slice) -> Paths:
+    names = ["xy", "valid", "heading", "velocity"] + ["xy_remainder", "z", "size"] * stack.has_maps
+    series = {name: values for name in names if (values := getattr(stack.tracks, name)) is not None}
+    paths = {name: _padded(stack.agents, values[:, steps]) for name, values in series.items()}
+    if "size" in paths:
+        paths["size"] *= paths["valid"][..., None]
+    if stack.has_maps:
+        paths["time_s"] = torch.tensor(_seconds_from_now(stack)[:, steps], dtype=torch.float32)
+    return Paths(**paths)
 
 
-def _series(tracks: Sequence[Tracks], name: str, steps: slice) -> Tensor | None:
-    """Pad one field of the tracks, with zeros for a scene that lacks it. None if no scene has it."""
-    arrays = [getattr(one, name) for one in tracks]
-    example = next((array for array in arrays if array is not None), None)
-    if example is None:
-        return None
-    for scene, one in enumerate(tracks):
-        if arrays[scene] is None:
-            arrays[scene] = np.zeros((len(one.ids), *example.shape[1:]), example.dtype)
-    return pad([array[:, steps] for array in arrays])
-
-
-def _seconds_from_now(scene: Scene) -> np.ndarray:
-    """Return each step's time from now, [steps], by the source's clock if known, else by the data set's rate."""
-    now = scene.obs_len - 1
-    by_rate = (np.arange(scene.spec.steps) - now) * scene.spec.step_s
-    if scene.timestamps_s is None:
-        return by_rate
-    by_clock = scene.timestamps_s - scene.timestamps_s[now]
-    return np.where(np.isnan(by_clock), by_rate, by_clock)
+def _seconds_from_now(stack: Stack) -> np.ndarray:
+    """Return each step's time from now, [scenes, steps], by the source's clock if known, else by the rate."""
+    spec, now = stack.spec, stack.spec.obs_len - 1
+    clock_s = np.full((len(stack), spec.steps), np.nan) if stack.timestamps_s is None else stack.timestamps_s
+    by_clock = clock_s - clock_s[:, now, None]
+    return np.where(np.isnan(by_clock), (np.arange(spec.steps) - now) * spec.step_s, by_clock)

@@ -1,101 +1,99 @@
-"""Resampling a scene in time: for a model that was made for another data set, or as an augmentation."""
+"""Resampling scenes in time: for a model that was made for another data set, or as an augmentation."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from data.readers.tracks import estimated_velocity, heading_from
-from data.scene import Scene, Tracks, with_steps, without_unseen
+from data.readers.tracks import heading_from, velocity_from
 from data.spec import Converted, Spec
+from data.stack import Stack, with_steps, without_unseen
 from data.vocabulary import PIECE_POINTS
 
 _TRAVELLING_M_S = 1.0  # below this speed a direction is mostly noise, and a lane's is the better guess
 
 
-def convert(scene: Scene, spec: Converted, shift: int = 0) -> Scene:
-    """Resample a scene at the steps of `spec`, around a present that is `shift` of the scene's own steps later.
+def convert(stack: Stack, spec: Converted, shift: int | np.ndarray = 0) -> Stack:
+    """Resample scenes at the steps of `spec`, around a present that is `shift`, [scenes], of their own steps later.
 
-    A step that the scene does not reach is not valid. The present is always one of the scene's own steps, so no
+    A step that a scene does not reach is not valid. The present is always one of the scene's own steps, so no
     observed step is made from a later one.
     """
-    scene = replace(scene, tracks=_with_motion(scene) if spec.has_motion else _without_motion(scene.tracks))
-    from_now = (np.arange(spec.steps) - (spec.obs_len - 1)) * spec.step_s / scene.spec.step_s
-    return without_unseen(_resampled(scene, spec, scene.obs_len - 1 + shift + from_now))
+    stack = _with_motion(stack) if spec.has_motion else stack.with_tracks(heading=None, velocity=None)
+    from_now = (np.arange(spec.steps) - (spec.obs_len - 1)) * spec.step_s / stack.spec.step_s
+    now = stack.spec.obs_len - 1 + np.broadcast_to(shift, len(stack))
+    return without_unseen(_resampled(stack, spec, now[:, None] + from_now))
 
 
-def draw_shift(spec: Converted, steps: int, random: np.random.Generator) -> int:
-    """Turn a shift in the model's steps into one in the source's. A finer source also offers those in between."""
-    return math.ceil((steps - random.random()) * spec.step_s / spec.source.step_s)
-
-
-def retime(scene: Scene, shift: float, pace: float) -> Scene:
-    """Move the present by a part of a step, and play the scene `pace` times as fast. Velocities are estimated anew.
+def retime(stack: Stack, shift: np.ndarray, pace: np.ndarray) -> Stack:
+    """Move each present by a part of a step, and play each scene `pace` times as fast. Both are [scenes].
 
     A coarse source then offers other moments than its own steps. This is for training only, since the new present is
-    made from the steps on both sides of it.
+    made from the steps on both sides of it. Velocities are estimated anew.
     """
-    now, old = scene.obs_len - 1, scene.tracks
-    place = now + shift + pace * (np.arange(scene.spec.steps) - now)
-    retimed = _resampled(scene, scene.spec, place)
-    if not retimed.tracks.valid[0, now]:
-        return scene
+    old, scene, steps, now = stack.tracks, stack.agents.scene, np.arange(stack.spec.steps), stack.spec.obs_len - 1
+    before, after = (rounded(now + shift).astype(int) for rounded in (np.floor, np.ceil))
+    sees_focal = (before >= 0) & old.valid[stack.agents.first, before] & old.valid[stack.agents.first, after]
+    changes = sees_focal & ((shift != 0) | (pace != 1))
+    place = np.where(changes[:, None], now + shift[:, None] + pace[:, None] * (steps - now), steps)  # [scenes, steps]
+    retimed = _resampled(stack, stack.spec, place)
 
     # Straight lines between steps would hide how an agent speeds up and turns, so they are bent into a cubic spline.
     bend = np.zeros_like(old.xy)  # [agents, steps, 2]
     bend[:, 1:-1] = np.diff(old.xy, 2, axis=1) * (old.valid[:, :-2] & old.valid[:, 2:])[..., None]
-    before, share = np.floor(place).astype(int), (place % 1).astype(np.float32)[:, None]
-    bend = (1 - share) * bend.take(before, 1, mode="clip") + share * bend.take(before + 1, 1, mode="clip")
-    valid = retimed.tracks.valid[..., None]
-    tracks = replace(retimed.tracks, xy=retimed.tracks.xy - share * (1 - share) / 2 * bend * valid)
-    if tracks.velocity is not None:
-        tracks = replace(tracks, velocity=estimated_velocity(tracks, scene.spec.step_s))
-    return replace(retimed, tracks=tracks)
+    before, share = np.floor(place).astype(int)[scene, :, None], (place % 1).astype(np.float32)[scene, :, None]
+    earlier, later = (np.take_along_axis(bend, step.clip(0, steps[-1]), 1) for step in (before, before + 1))
+    valid = retimed.tracks.valid
+    xy = retimed.tracks.xy - share * (1 - share) / 2 * ((1 - share) * earlier + share * later) * valid[..., None]
+    if old.velocity is None:
+        return retimed.with_tracks(xy=xy)
+    velocity = np.where(changes[scene, None, None], velocity_from(xy, valid, stack.spec.step_s), old.velocity)
+    return retimed.with_tracks(xy=xy, velocity=velocity)
 
 
-def _resampled(scene: Scene, spec: Spec, place: np.ndarray) -> Scene:
-    """Interpolate the tracks linearly, between two seen steps. place: [new steps], where each lies among the old."""
+def _resampled(stack: Stack, spec: Spec, place: np.ndarray) -> Stack:
+    """Interpolate the tracks linearly, between two seen steps. place: [scenes, new steps], among the old steps."""
     place = place.round(6)
-    is_inside = (place >= 0) & (place <= scene.spec.steps - 1)
-    before, after = (rounded(place[is_inside]).astype(int) for rounded in (np.floor, np.ceil))
-    earlier = with_steps(scene, spec, is_inside, before)  # whose signals and sizes are kept
-    if (before == after).all():
+    is_inside = (place >= 0) & (place <= stack.spec.steps - 1)
+
+    def at(steps: np.ndarray) -> Stack:
+        return with_steps(stack, spec, list(is_inside), list(map(np.compress, is_inside, steps.astype(int))))
+
+    earlier, share = at(np.floor(place)), (place % 1).astype(np.float32)  # the earlier signals and sizes are kept
+    if not share[is_inside].any():
         return earlier
-    later, share = with_steps(scene, spec, is_inside, after), (place % 1).astype(np.float32)
+    later = at(np.ceil(place))
     valid = earlier.tracks.valid & later.tracks.valid
     changed = {"valid": valid}
     for name in ("xy", "heading", "velocity", "xy_remainder", "z"):
         start, end = getattr(earlier.tracks, name), getattr(later.tracks, name)
         if start is not None:
             change = (end - start + np.pi) % (2 * np.pi) - np.pi if name == "heading" else end - start
-            changed[name] = ((start.T + share[:, None] * change.T) * valid.T).T  # with the steps and the agents last
+            changed[name] = ((start.T + share[stack.agents.scene].T * change.T) * valid.T).T  # steps and agents last
     timestamps_s = earlier.timestamps_s
     if timestamps_s is not None and later.timestamps_s is not None:
         timestamps_s = timestamps_s + share * (later.timestamps_s - timestamps_s)
-    return replace(earlier, tracks=replace(earlier.tracks, **changed), timestamps_s=timestamps_s)
+    return replace(earlier.with_tracks(**changed), timestamps_s=timestamps_s)
 
 
-def _without_motion(tracks: Tracks) -> Tracks:
-    return replace(tracks, heading=None, velocity=None)
-
-
-def _with_motion(scene: Scene) -> Tracks:
+def _with_motion(stack: Stack) -> Stack:
     """Estimate headings and velocities from earlier steps, if the source has none.
 
     Until an agent has travelled, it faces along the lane that is nearest to where it was first seen.
     """
-    tracks, lanes = scene.tracks, scene.lanes.xy
+    tracks = stack.tracks
     if tracks.heading is not None:
-        return tracks
-    velocity = estimated_velocity(tracks, scene.spec.step_s) * tracks.valid[..., None]
-    heading = heading_from(velocity)
-    if len(lanes):
-        is_travelling = np.hypot(velocity[..., 0], velocity[..., 1]) > _TRAVELLING_M_S
-        first_xy = tracks.xy[np.arange(len(tracks.xy)), tracks.valid.argmax(1)]
-        points = lanes[:, 1 : PIECE_POINTS - 1 : 2]  # [pieces, 5, 2]
-        flat = points.reshape(-1, 2)
-        nearest = (np.square(flat).sum(1) - 2 * first_xy @ flat.T).argmin(1)  # the squared distance, but for a constant
-        along_x, along_y = (lanes[:, 2::2] - lanes[:, :-2:2]).reshape(-1, 2)[nearest].T
-        travelled = heading_from(velocity * is_travelling[..., None])
-        heading = np.where(is_travelling.cumsum(1) > 0, travelled, np.arctan2(along_y, along_x)[:, None])
-    return replace(tracks, heading=heading * tracks.valid, velocity=velocity)
+        return stack
+    velocity = velocity_from(tracks.xy, tracks.valid, stack.spec.step_s) * tracks.valid[..., None]
+    has_no_lanes = stack.pieces.counts[stack.agents.scene, None] == 0
+    is_travelling = has_no_lanes | (np.hypot(velocity[..., 0], velocity[..., 1]) > _TRAVELLING_M_S)
+    heading = heading_from(velocity * is_travelling[..., None])
+    first_xy = tracks.xy[np.arange(len(tracks.xy)), tracks.valid.argmax(1)]
+    for agents, pieces in zip(stack.agents.slices, stack.pieces.slices, strict=True):
+        if len(lanes := stack.lanes.xy[pieces]):
+            points = lanes[:, 1 : PIECE_POINTS - 1 : 2].reshape(-1, 2)
+            nearest = (np.square(points).sum(1) - 2 * first_xy[agents] @ points.T).argmin(1)  # by the squared distance
+            along_x, along_y = (lanes[:, 2::2] - lanes[:, :-2:2]).reshape(-1, 2)[nearest].T
+            np.copyto(
+                heading[agents], np.arctan2(along_y, along_x)[:, None], where=is_travelling[agents].cumsum(1) == 0
+            )
+    return stack.with_tracks(heading=heading * tracks.valid, velocity=velocity)

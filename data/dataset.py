@@ -1,24 +1,22 @@
-"""A feature store as a PyTorch data set, and its augmentation."""
+"""A feature store as a PyTorch data set: which scenes it gives, how they are augmented, and who is a target."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from data.collate import Sample, collate
-from data.convert import convert, draw_shift, retime
+from data.augment import Draws, add_noise, mirror, possible_shifts, shift_time, warp
+from data.collate import Sample, Samples, collate
+from data.convert import convert, retime
 from data.past import centred, targets_of
-from data.road_map import Link, Part, RoadMap
-from data.scene import Lanes, Scene, Tracks, crop, window
+from data.scene import Scene
 from data.spec import Converted, Spec
+from data.stack import Stack, cropped
 from data.store import Store
 from data.store.format import count_tokens
-from data.vocabulary import OTHER_SIDE, other_side
 from utils.errors import UserError
 from utils.settings import Count, NotNegative, Probability, Settings, Steps
 
@@ -121,58 +119,61 @@ class SceneDataset(Dataset[Sample]):
         return len(self.store)
 
     def __getitem__(self, index: int) -> Sample:
-        return self.sample(self.store[index], np.random.default_rng(np.random.randint(2**31)) if self.aug else None)
+        draws = Draws([np.random.randint(2**31)], [0]) if self.aug else None
+        return self.samples(self.store.read([index]), draws)[0]
 
-    def sample(self, scene: Scene, random: np.random.Generator | None) -> Sample:
-        """Crop one of the store's scenes and choose its targets. With `random` it is also augmented, if `aug` is on."""
-        scene = centred(scene)
-        if not self.aug or random is None:
-            scene = convert(scene, self.converted) if self.converted else crop(scene, *self.spec.horizon)
-            return Sample(scene, targets_of(scene, self.agents))
-        scene = self._augment(scene, random)
-        return Sample(scene, self._draw_targets(scene, random))
+    def samples(self, stack: Stack, draws: Draws | None = None) -> Samples:
+        """Crop some of the store's scenes and choose their targets. With `draws` and `aug`, they are augmented too."""
+        stack = centred(stack)
+        if not self.aug or draws is None:
+            stack = convert(stack, self.converted) if self.converted else cropped(stack, *self.spec.horizon)
+            return Samples(stack, targets_of(stack, self.agents))
+        stack = self._augment(stack, draws)
+        return Samples(stack, self._draw_targets(stack, draws))
 
-    def _augment(self, scene: Scene, random: np.random.Generator) -> Scene:
-        if random.random() < self.mirror_prob:
-            scene = mirror(scene)
-        shift = int(random.integers(self.time_shift[0], self.time_shift[1] + 1))
-        if self.converted:
-            shift = draw_shift(self.converted, shift, random)
-            scene = convert(scene, self.converted, shift if _sees_focal(scene, shift) else 0)
+    def _augment(self, stack: Stack, draws: Draws) -> Stack:
+        if self.mirror_prob:
+            stack = mirror(stack, draws.uniform() < self.mirror_prob)
+        earliest, latest = self.time_shift
+        shift = earliest + (draws.uniform() * (latest - earliest + 1)).astype(int)
+        if self.converted:  # the shift is in the model's steps, and a finer source also offers those in between
+            shift = np.ceil((shift - draws.uniform()) * self.converted.step_s / stack.spec.step_s).astype(int)
+            stack = convert(stack, self.converted, possible_shifts(stack, shift))
         else:
-            if self.retime_prob and random.random() < self.retime_prob:
-                scene = retime(scene, random.random() - 0.5, np.exp(self.pace * random.normal()))
-            scene = crop(shift_time(scene, shift), *self.spec.horizon)  # a shift can then uncover real steps
+            if self.retime_prob:
+                chosen = draws.uniform() < self.retime_prob
+                stack = retime(stack, chosen * (draws.uniform() - 0.5), np.exp(chosen * self.pace * draws.normal()))
+            stack = cropped(shift_time(stack, shift), *self.spec.horizon)  # a shift can then uncover real steps
         if self.zoom or self.bend:
-            bend = self.bend * random.random() * np.exp(2j * np.pi * random.random())
-            scene = warp(scene, np.exp(self.zoom * random.normal()), bend)
-        if self.position_noise_m and random.random() < self.position_noise_prob:
-            scene = add_noise(scene, self.position_noise_m * random.random(), random)
-        return scene
+            bend = self.bend * draws.uniform() * np.exp(2j * np.pi * draws.uniform())
+            stack = warp(stack, np.exp(self.zoom * draws.normal()), bend)
+        if self.position_noise_m:
+            chosen = draws.uniform() < self.position_noise_prob
+            stack = add_noise(stack, chosen * self.position_noise_m * draws.uniform(), draws)
+        return stack
 
-    def _draw_targets(self, scene: Scene, random: np.random.Generator) -> np.ndarray:
-        targets = targets_of(scene, self.agents)
-        valid = scene.tracks.valid[targets]
-        past, future = valid[:, : scene.obs_len], valid[:, scene.obs_len :]
-        chance = future.mean(1) * np.minimum(2 * past.mean(1), 1) if self.thin_partial else future.any(1)
-        chance = chance * np.where(_has_moved(scene)[targets], 1, self.resting_prob)
+    def _draw_targets(self, stack: Stack, draws: Draws) -> np.ndarray:
+        """Return the rows of some of the targets, and of every focal agent."""
+        rows, obs_len = targets_of(stack, self.agents), stack.spec.obs_len
+        scene, place, valid = stack.agents.scene[rows], stack.agents.place[rows], stack.tracks.valid[rows]
+        past, future = valid[:, :obs_len], valid[:, obs_len:]
+        of_past, of_future = (part @ np.ones(part.shape[1], np.float32) / part.shape[1] for part in (past, future))
+        chance = of_future * np.minimum(2 * of_past, 1) if self.thin_partial else of_future > 0
+        chance = chance * np.where(_has_moved(stack, rows, past.argmax(1)), 1, self.resting_prob)
         if self.targets_a_scene:
-            chance = chance * self.targets_a_scene / max(chance.sum(), self.targets_a_scene)
-        keep = random.random(len(targets)) < chance
-        keep[0] = True  # the focal agent
-        return targets[keep]
+            chance = chance * self.targets_a_scene / np.maximum(np.bincount(scene, chance), self.targets_a_scene)[scene]
+        return rows[(draws.uniform(scene, place) < chance) | (place == 0)]
 
     def sizes(self) -> np.ndarray:
         """Return each scene's number of tokens, from which the sampler forms batches of similar cost."""
         return self.store.column("tokens")
 
 
-def _has_moved(scene: Scene) -> np.ndarray:
-    """Whether each agent has moved in its observed steps. Choosing targets by their futures would add a bias."""
-    now, xy = scene.obs_len - 1, scene.tracks.xy
-    first = scene.tracks.valid[:, : scene.obs_len].argmax(1)
-    travelled_m = np.hypot(*(xy[:, now] - xy[np.arange(len(xy)), first]).T)
-    watched_s = np.maximum((now - first) * scene.spec.step_s, _SHORTEST_WATCH_S)
+def _has_moved(stack: Stack, rows: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Whether some agents have moved since their `first` step. Choosing targets by their futures would add a bias."""
+    now, xy = stack.spec.obs_len - 1, stack.tracks.xy
+    travelled_m = np.hypot(*(xy[rows, now] - xy[rows, first]).T)
+    watched_s = np.maximum((now - first) * stack.spec.step_s, _SHORTEST_WATCH_S)
     return travelled_m > _RESTING_M_S * watched_s
 
 
@@ -203,117 +204,9 @@ class SceneList:
     def __getitem__(self, index: int) -> Scene:
         return self.scenes[index] if self.whole_map else self.scenes[index].without_map()
 
+    def read(self, indices: Iterable[int]) -> Stack:
+        return Stack.of([self[index] for index in indices])
+
     def column(self, name: str) -> np.ndarray:
         """Return the `id`, `tokens` or `labelled` of every scene."""
         return np.array([count_tokens(scene) if name == "tokens" else getattr(scene, name) for scene in self.scenes])
-
-
-# --- Changes to a scene that leave it a plausible one. The lanes and the whole map move with the tracks ---
-
-
-Move = Callable[[np.ndarray], np.ndarray]  # [..., 2] -> [..., 2], in metres from the scene's origin
-_OTHER_PART = np.array(other_side(Part), np.uint8)
-_OTHER_LINK = np.array(other_side(Link), np.uint8)
-
-
-def mirror(scene: Scene) -> Scene:
-    """Reflect the whole scene in the x axis through its origin; turns, marks and neighbours change sides."""
-    tracks, lanes, road_map = scene.tracks, scene.lanes, scene.map
-    changed: dict[str, Any] = {"xy": _flip(tracks.xy)}
-    if tracks.heading is not None and tracks.velocity is not None:
-        changed |= {"heading": -tracks.heading, "velocity": _flip(tracks.velocity)}
-    if tracks.xy_remainder is not None:
-        changed["xy_remainder"] = _flip(tracks.xy_remainder)
-    if road_map is not None:
-        road_map = _change_sides(_move_map(road_map, scene.origin, _flip))
-    lanes = replace(lanes, xy=_flip(lanes.xy), flags=lanes.flags.take(OTHER_SIDE, 1))
-    return _rebuilt(scene, _flip, replace(tracks, **changed), lanes, road_map)
-
-
-def shift_time(scene: Scene, steps: int) -> Scene:
-    """Move the present `steps` later, or earlier if negative. The steps that this uncovers are not valid."""
-    return window(scene, steps, scene.spec) if steps and _sees_focal(scene, steps) else scene
-
-
-def _sees_focal(scene: Scene, shift: int) -> bool:
-    return bool(scene.tracks.valid[0, max(shift, 0) : max(scene.obs_len + shift, 0)].any())
-
-
-def warp(scene: Scene, zoom: float, bend: complex) -> Scene:
-    """Scale the scene and curve its roads, by p -> zoom p + bend p² / 2, where a point p is x + iy.
-
-    This keeps angles, so lanes still meet. Heights, sizes and speed limits grow with the zoom.
-    """
-    scale, curve = np.complex64(zoom), np.complex64(bend)
-
-    def move(xy: np.ndarray) -> np.ndarray:
-        point = _as_complex(xy)
-        return (point * (scale + point * (curve / 2))).view(xy.dtype)
-
-    tracks, road_map = scene.tracks, scene.map
-    changed: dict[str, Any] = {"xy": move(tracks.xy)}
-    if tracks.heading is not None and tracks.velocity is not None:
-        slope = scale + _as_complex(tracks.xy) * curve  # how the warp turns and stretches what lies at each position
-        changed["velocity"] = (_as_complex(tracks.velocity) * slope).view(np.float32)
-        changed["heading"] = tracks.heading + np.angle(slope[..., 0])
-    if tracks.z is not None:
-        changed["z"] = tracks.z * np.float32(zoom)
-    if tracks.size is not None:
-        changed["size"] = tracks.size * np.float32(zoom)
-    if tracks.xy_remainder is not None:
-        changed["xy_remainder"] = np.zeros_like(tracks.xy)  # the warp is no finer than float32
-    if road_map is not None:
-        road_map = _move_map(road_map, scene.origin, move, zoom)
-    return _rebuilt(scene, move, replace(tracks, **changed), replace(scene.lanes, xy=move(scene.lanes.xy)), road_map)
-
-
-def add_noise(scene: Scene, deviation_m: float, random: np.random.Generator) -> Scene:
-    """Disturb every position of every track, as a coarser sensor or annotator would. The map stays where it is."""
-    tracks = scene.tracks
-    noise = deviation_m * random.standard_normal(tracks.xy.shape, np.float32) * tracks.valid[..., None]
-    return replace(scene, tracks=replace(tracks, xy=tracks.xy + noise))
-
-
-def _rebuilt(scene: Scene, move: Move, tracks: Tracks, lanes: Lanes, road_map: RoadMap | None) -> Scene:
-    """Return the scene with these parts, and with its polygons moved. Its lanes are then no longer its city's."""
-    polygons = scene.drivable + scene.crossings
-    if polygons:  # in one call, which is quicker than one a polygon
-        points, ends = move(np.concatenate(polygons)), itertools.accumulate(map(len, polygons), initial=0)
-        polygons = [points[start:stop] for start, stop in itertools.pairwise(ends)]
-    drivable, crossings = polygons[: len(scene.drivable)], polygons[len(scene.drivable) :]
-    return replace(
-        scene, tracks=tracks, lanes=lanes, drivable=drivable, crossings=crossings, city_pieces=None, map=road_map
-    )
-
-
-def _move_map(road_map: RoadMap, origin: np.ndarray, move: Move, zoom: float = 1.0) -> RoadMap:
-    def moved(xyz: np.ndarray) -> np.ndarray:
-        return np.column_stack([move(xyz[:, :2] - origin) + origin, xyz[:, 2] * zoom])
-
-    return replace(
-        road_map,
-        elements=replace(road_map.elements, speed_limit_m_s=road_map.elements.speed_limit_m_s * zoom),
-        lines=replace(road_map.lines, xyz=moved(road_map.lines.xyz)),
-        signals=replace(road_map.signals, stop_xyz=moved(road_map.signals.stop_xyz)),
-        city_elements=None,
-    )
-
-
-def _change_sides(road_map: RoadMap) -> RoadMap:
-    return replace(
-        road_map,
-        elements=replace(road_map.elements, flags=road_map.elements.flags.take(OTHER_SIDE, 1)),
-        lines=replace(road_map.lines, part=_OTHER_PART[road_map.lines.part]),
-        links=replace(road_map.links, kind=_OTHER_LINK[road_map.links.kind]),
-    )
-
-
-def _flip(xy: np.ndarray) -> np.ndarray:
-    flipped = xy.copy()
-    flipped[..., 1] *= -1
-    return flipped
-
-
-def _as_complex(xy: np.ndarray) -> np.ndarray:
-    """View points as complex numbers, [..., 2] -> [..., 1], in the same precision and without a copy."""
-    return np.ascontiguousarray(xy).view(np.complex64 if xy.dtype == np.float32 else np.complex128)

@@ -262,9 +262,9 @@ GAP_M = 0.5  # a piece follows another if it begins so close to the other's end,
 _MOST_STARTS = 16  # that are tried in one column of three grid cells, which keeps the cost linear
 
 
-def links_of(lanes: Lanes) -> np.ndarray:
-    """Return the lanes' own links, if they have any, and else those that their positions imply."""
-    return lanes.links if len(lanes.links) or len(lanes.xy) < 2 else links_by_position(lanes.xy)
+def links_of(links: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """Return lane pieces' own links, if they have any, and else those that their positions imply."""
+    return links if len(links) or len(xy) < 2 else links_by_position(xy)
 
 
 def links_by_position(xy: np.ndarray) -> np.ndarray:

@@ -10,69 +10,78 @@ from dataclasses import replace
 import numpy as np
 
 from data.road_map import Signal, Signals
-from data.scene import Scene, choose_agents, window
+from data.scene import is_chosen, is_window
 from data.spec import ETH_UCY, SDD, Converted
+from data.stack import Setting, Stack, window
 from data.vocabulary import Role
 
 
-def without_future(scene: Scene) -> Scene:
-    """Return the scene as it is known at its present. Its future steps are there, but none is valid."""
-    scene = window(centred(scene), 0, scene.spec, known_steps=scene.obs_len)
-    road_map = scene.map
-    if road_map is not None and len(road_map.signals.state):
-        has_begun = (road_map.signals.state != Signal.UNKNOWN).any(1)
-        signals = Signals(*(values[has_begun] for values in vars(road_map.signals).values()))
-        road_map = replace(road_map, signals=signals)
-    return replace(scene, tracks=replace(scene.tracks, role=present_roles(scene)), map=road_map)
+def without_future(stack: Stack) -> Stack:
+    """Return the scenes as they are known at their present. Their future steps are there, but none is valid."""
+    stack = window(centred(stack), 0, stack.spec, known_steps=stack.spec.obs_len)
+    return replace(stack.with_tracks(role=present_roles(stack)), settings=list(map(_known_signals, stack.settings)))
 
 
-def targets_of(scene: Scene, agents: str) -> np.ndarray:
+def _known_signals(own: Setting) -> Setting:
+    """Drop the signals of a map whose state is never known."""
+    if own.map is None or not len(own.map.signals.state):
+        return own
+    has_begun = (own.map.signals.state != Signal.UNKNOWN).any(1)
+    signals = Signals(*(values[has_begun] for values in vars(own.map.signals).values()))
+    return own._replace(map=replace(own.map, signals=signals))
+
+
+def targets_of(stack: Stack, agents: str) -> np.ndarray:
     """Return the rows that a model is asked for. They cover `select_agents`, and depend on the past alone."""
-    if agents == "focal" and _is_focal_by_staying(scene):
-        agents = "scored"
-    if agents == "complete" and isinstance(scene.spec, Converted):  # whose first steps may be masked
+    if agents == "complete" and isinstance(stack.spec, Converted):  # whose first steps may be masked
         agents = "all"
-    return choose_agents(present_roles(scene), scene.tracks.valid[:, : scene.obs_len], scene.obs_len, agents)
+    role, obs_len = present_roles(stack), stack.spec.obs_len
+    chosen = is_chosen(role, stack.tracks.valid[:, :obs_len], obs_len, agents)
+    if agents == "focal":
+        chosen |= _is_focal_by_staying(stack)[stack.agents.scene] & (role <= Role.SCORED.value)
+    return np.flatnonzero(chosen)
 
 
-def present_roles(scene: Scene) -> np.ndarray:
+def present_roles(stack: Stack) -> np.ndarray:
     """Return the roles as they are known at the present, [agents]: whoever may yet be scored counts as scored."""
-    tracks = scene.tracks
-    if not (scene.spec.scores_who_stays or scene.is_window):
-        return tracks.role
-    may_be_scored = (tracks.role <= Role.SCORED.value) | (tracks.core & tracks.valid[:, : scene.obs_len].all(1))
-    role = np.where(may_be_scored, Role.SCORED.value, tracks.role).astype(tracks.role.dtype)
-    role[0] = Role.FOCAL
+    tracks, role = stack.tracks, stack.tracks.role.copy()
+    by_staying = np.array([stack.spec.scores_who_stays or is_window(own.id, own.city) for own in stack.settings])
+    if by_staying.any():
+        may_be_scored = (role <= Role.SCORED.value) | (tracks.core & tracks.valid[:, : stack.spec.obs_len].all(1))
+        role[may_be_scored & by_staying[stack.agents.scene]] = Role.SCORED
+        role[stack.agents.first[by_staying]] = Role.FOCAL
     return role
 
 
-def order_by_past(scene: Scene) -> np.ndarray:
-    """Return the agents' rows in the order of their present roles, and then of their ids.
+def order_by_past(stack: Stack) -> np.ndarray:
+    """Return the agents' rows: within each scene, in the order of their present roles, and then of their ids.
 
     A model takes the first for the focal agent. On ETH/UCY that is the lowest id of those seen so far at every step.
     If this person leaves before the end, the role `FOCAL` stays with a later row: the first who is scored.
     """
-    tracks, role = scene.tracks, present_roles(scene)
-    if _is_focal_by_staying(scene):
-        candidates = np.flatnonzero(role <= Role.SCORED.value)
-        role[0] = Role.SCORED
-        role[min(candidates, key=lambda row: int(tracks.ids[row]))] = Role.FOCAL
-    return np.lexsort((tracks.ids.astype(str), ~tracks.ego, role, ~tracks.core))
+    tracks, scene, role = stack.tracks, stack.agents.scene, present_roles(stack)
+    candidates = np.flatnonzero((role <= Role.SCORED.value) & _is_focal_by_staying(stack)[scene])
+    by_id = candidates[np.argsort(tracks.ids[candidates].astype(int), kind="stable")]
+    role[candidates] = Role.SCORED
+    role[by_id[np.unique(scene[by_id], return_index=True)[1]]] = Role.FOCAL
+    return np.lexsort((tracks.ids.astype(str), ~tracks.ego, role, ~tracks.core, scene))
 
 
-def centred(scene: Scene) -> Scene:
-    """Move the origin to the first agent, if it lies at a focal agent who was chosen for staying."""
-    tracks = scene.tracks
-    if tracks.role[0] == Role.FOCAL or not _is_focal_by_staying(scene):
-        return scene
-    xy = tracks.xy.astype(np.float64) + (0 if tracks.xy_remainder is None else tracks.xy_remainder)
-    first = xy[0, scene.obs_len - 1]
-    xy = (xy - first) * tracks.valid[..., None]
-    rounded = xy.astype(np.float32)
-    remainder = None if scene.map is None else (xy - rounded).astype(np.float32)
-    return replace(scene, origin=scene.origin + first, tracks=replace(tracks, xy=rounded, xy_remainder=remainder))
+def centred(stack: Stack) -> Stack:
+    """Move each origin to the first agent, if it lies at a focal agent who was chosen for staying."""
+    tracks, agents = stack.tracks, stack.agents
+    moves = (tracks.role[agents.first] != Role.FOCAL.value) & _is_focal_by_staying(stack)  # [scenes]
+    if not moves.any():
+        return stack
+    exact = tracks.xy.astype(np.float64) + (0 if tracks.xy_remainder is None else tracks.xy_remainder)
+    first = exact[agents.first, stack.spec.obs_len - 1] * moves[:, None]
+    exact = (exact - first[agents.scene, None]) * tracks.valid[..., None]
+    xy = np.where(moves[agents.scene, None, None], exact.astype(np.float32), tracks.xy)
+    remainder = (exact - xy).astype(np.float32) if stack.has_maps else None
+    return replace(stack.with_tracks(xy=xy, xy_remainder=remainder), origin=stack.origin + first)
 
 
-def _is_focal_by_staying(scene: Scene) -> bool:
-    """Whether it is a window of ETH/UCY or Stanford Drone. A recording that is cut like one has its city's lanes."""
-    return scene.data_ver in (ETH_UCY.name, SDD.name) and scene.is_window and scene.city_pieces is None
+def _is_focal_by_staying(stack: Stack) -> np.ndarray:
+    """Whether each scene is a window of ETH/UCY or Stanford Drone. A recording cut like one has its city's lanes."""
+    is_theirs = stack.spec.name in (ETH_UCY.name, SDD.name)
+    return np.array([is_theirs and is_window(own.id, own.city) and own.city_pieces is None for own in stack.settings])

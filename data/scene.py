@@ -1,10 +1,11 @@
-"""The one record that every source is read into, and the ways to choose its agents and its steps."""
+"""The one record that every source is read into, and the ways to choose its agents."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,9 +61,8 @@ class Tracks:
 
     __repr__ = by_shapes
 
-    def take(self, index: np.ndarray) -> Tracks:
-        values: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
-        return replace(self, **{name: value[index] for name, value in values.items() if value is not None})
+    def take(self, index: np.ndarray | slice) -> Tracks:
+        return replace(self, **{name: values[index] for name, values in vars(self).items() if values is not None})
 
     def last_seen(self, obs_len: int) -> np.ndarray:
         """Return each agent's last observed position: [agents, 2]."""
@@ -89,13 +89,32 @@ class Lanes:
 
     __repr__ = by_shapes
 
+    def signals_by(self, step: int) -> np.ndarray:
+        """Return each piece's last known `Signal` up to a step: [pieces]."""
+        if self.signal is None:
+            return np.full(len(self.xy), Signal.UNKNOWN, np.int64)
+        states = self.signal[:, : step + 1]
+        return states[np.arange(len(states)), last_seen(states != Signal.UNKNOWN)].astype(np.int64)
+
+    @cached_property
+    def _links_from(self) -> np.ndarray:
+        """The rows of the links that leave each piece, [pieces, most links]. Padding is `len(links)`."""
+        order = np.argsort(self.links[:, 0], kind="stable")
+        source = self.links[order, 0]
+        column = np.arange(len(source)) - source.searchsorted(source)
+        table = np.full((len(self.xy), column.max(initial=0) + 1), len(source), np.int32)
+        table[source, column] = order
+        return table
+
     def around(self, origin: np.ndarray, pieces: np.ndarray, core: int, road_map: RoadMap | None = None) -> Lanes:
         """Take some pieces of a city's lanes, measured from a scene's origin. `road_map` is that scene's part."""
-        place = np.full(len(self.xy), -1, np.int32)
-        place[pieces] = np.arange(len(pieces))
-        links = place.take(self.links.take(np.flatnonzero(place.take(self.links[:, 0]) >= 0), 0))
-        xy = self.xy.take(pieces, 0).view(np.complex128) - complex(*origin)  # one long loop, not many of length 2
-        xy, links = xy.view(np.float64).astype(np.float32), links[links[:, 1] >= 0]
+        pieces, number = pieces.astype(np.intp), np.zeros(len(self.xy), np.int32)  # from 1, or 0 if it is not taken
+        number[pieces] = np.arange(1, len(pieces) + 1)
+        leaving = self._links_from.take(pieces, 0).ravel()
+        leaving.sort()
+        links = number.take(self.links.take(leaving[: leaving.searchsorted(np.int32(len(self.links)))], 0))
+        xy = self.xy.take(pieces, 0).view(np.complex128) - complex(*origin.tolist())  # one long loop, not many of 2
+        xy, links = xy.view(np.float64).astype(np.float32), links.compress(links[:, 1], 0) - 1
         element = None
         if self.element is not None and road_map is not None and road_map.city_elements is not None:
             element = road_map.city_elements.searchsorted(self.element[pieces])
@@ -160,19 +179,6 @@ class Scene:
         future = self.tracks.valid[:, self.obs_len :]
         return bool((future[0] if self.spec.agents == "focal" else future).any())
 
-    @property
-    def is_window(self) -> bool:
-        """Whether it was cut from a longer recording. Its id is then that recording's name, its `city`, and a step."""
-        recording, _, step = self.id.rpartition("-")
-        return recording == self.city != "" and step.isdecimal()
-
-    def present_signals(self, step: int | None = None) -> np.ndarray:
-        """Return each lane piece's last known `Signal`, [pieces], up to the present or to another `step`."""
-        if self.lanes.signal is None:
-            return np.full(len(self.lanes.xy), Signal.UNKNOWN, np.int64)
-        states = self.lanes.signal[:, : self.obs_len if step is None else step + 1]
-        return states[np.arange(len(states)), last_seen(states != Signal.UNKNOWN)].astype(np.int64)
-
     def without_map(self) -> Scene:
         """Drop the whole map and the details that come with it. The lane pieces and the polygons stay."""
         if self.map is None:
@@ -210,6 +216,12 @@ class Scene:
         return from_dataframe(tracks, lanes, **options)
 
 
+def is_window(scene_id: str, city: str) -> bool:
+    """Whether a scene was cut from a longer recording. Its id is then that recording's name, its `city`, and a step."""
+    recording, _, step = scene_id.rpartition("-")
+    return recording == city != "" and step.isdecimal()
+
+
 def select_agents(scene: Scene, agents: str) -> np.ndarray:
     """Return the rows of the agents whose forecasts are wanted. The focal agent is always the first.
 
@@ -221,63 +233,20 @@ def select_agents(scene: Scene, agents: str) -> np.ndarray:
 
 def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str) -> np.ndarray:
     """Do what `select_agents` does, from arrays. role: [agents]; valid: [agents, steps]."""
+    rows = np.flatnonzero(is_chosen(role, valid, obs_len, agents))
+    return rows if role[0] == Role.FOCAL.value else rows[np.argsort(role[rows] != Role.FOCAL.value, kind="stable")]
+
+
+def is_chosen(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str) -> np.ndarray:
     if agents not in AGENT_CHOICES:
         raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
     chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL).value
     if agents == "complete":
         chosen |= seen_throughout(valid, obs_len)
-    if agents == "all":
-        chosen |= valid[:, obs_len - 1]
-    rows = np.flatnonzero(chosen)
-    return rows if role[0] == Role.FOCAL.value else rows[np.argsort(role[rows] != Role.FOCAL.value, kind="stable")]
+    return chosen | valid[:, obs_len - 1] if agents == "all" else chosen
 
 
 def seen_throughout(valid: np.ndarray, obs_len: int) -> np.ndarray:
     """Whether each agent is seen at every step, [agents, steps] -> [agents], or without a future, so far."""
     has_future = valid[:, obs_len:].any()
     return np.asarray(valid[:, : None if has_future else obs_len].all(1))
-
-
-# --- Choosing which of a scene's steps a model sees ---
-
-
-def window(scene: Scene, first: int, spec: Spec, known_steps: int | None = None) -> Scene:
-    """Cut `spec.steps` steps from step `first` on. Any outside the scene, or its first `known_steps`, is not valid."""
-    start = min(max(-first, 0), spec.steps)
-    stop = max(min((known_steps or scene.spec.steps) - first, spec.steps), start)
-    return with_steps(scene, spec, slice(start, stop), slice(start + first, stop + first))
-
-
-def with_steps(scene: Scene, spec: Spec, new: slice | np.ndarray, old: slice | np.ndarray) -> Scene:
-    """Return a scene of `spec` whose `new` steps are the `old` ones of this. Its other steps are not valid."""
-
-    def moved(values: np.ndarray) -> np.ndarray:
-        """Move the steps: [rows, old steps, ...] -> [rows, new steps, ...]."""
-        result = np.zeros((len(values), spec.steps, *values.shape[2:]), values.dtype)
-        result[:, new] = values[:, old]
-        return result
-
-    series = {name: getattr(scene.tracks, name) for name in SERIES}
-    tracks = replace(scene.tracks, **{name: moved(values) for name, values in series.items() if values is not None})
-    timestamps_s, road_map = None, scene.map
-    if scene.timestamps_s is not None:
-        timestamps_s = np.full(spec.steps, np.nan)
-        timestamps_s[new] = scene.timestamps_s[old]
-    if road_map is not None and len(road_map.signals.state):
-        road_map = replace(road_map, signals=replace(road_map.signals, state=moved(road_map.signals.state)))
-    lanes = scene.lanes if scene.lanes.signal is None else replace(scene.lanes, signal=moved(scene.lanes.signal))
-    return replace(scene, spec=spec, tracks=tracks, lanes=lanes, timestamps_s=timestamps_s, map=road_map)
-
-
-def crop(scene: Scene, obs_len: int, pred_len: int) -> Scene:
-    """Shorten the history or the horizon around the same present. Agents unseen in that history go, unless scored."""
-    if obs_len == scene.spec.obs_len and pred_len == scene.spec.pred_len:
-        return scene
-    return without_unseen(window(scene, scene.obs_len - obs_len, scene.spec.cropped(obs_len, pred_len)))
-
-
-def without_unseen(scene: Scene) -> Scene:
-    """Drop the agents that are seen at no observed step, unless they are scored."""
-    tracks = scene.tracks
-    kept = tracks.valid[:, : scene.obs_len].any(1) | (tracks.role <= Role.SCORED)
-    return replace(scene, tracks=tracks.take(np.flatnonzero(kept)))

@@ -311,7 +311,7 @@ _SIGNALS = {  # a marker as well as a colour, for readers who cannot tell red fr
 
 def draw_signs(canvas: Canvas, scene: Scene, step: int | None) -> Legend:
     """Draw signals and stop signs as they stand now, or at `step`."""
-    state = scene.present_signals(step)
+    state = scene.lanes.signals_by(scene.obs_len - 1 if step is None else step)
     marks = {
         label: (scene.lanes.xy[np.isin(state, states), 0], colour, marker)
         for label, (states, colour, marker) in _SIGNALS.items()

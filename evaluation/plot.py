@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from PIL import Image
 
-from data.scene import Scene, crop
+from data.scene import Scene
+from data.stack import crop
 from data.vocabulary import Role, Sketch
 from evaluation.draw import (
     MOST_WORLDS,

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from data.readers.tracks import with_pair_as_targets
-from data.scene import Scene, crop, select_agents
+from data.scene import Scene, select_agents
 from data.spec import AV2
+from data.stack import crop
 from data.store import Store
 from data.vocabulary import Horizon, Role
 from evaluation.forecast import Forecast, ensemble

@@ -5,6 +5,7 @@ The order depends on the seed and the epoch alone, and a scene's augmentation on
 
 import copy
 import io
+import itertools
 import math
 import os
 import pickle
@@ -23,7 +24,9 @@ from joblib import cpu_count
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from data.augment import Draws
 from data.batch import Batch
+from data.collate import Samples, collate
 from data.dataset import SceneDataset
 from data.spec import Spec
 from data.store import Store
@@ -241,17 +244,28 @@ class Batches(Dataset[Any]):
 
     def read(self, rank_batch: RankBatch) -> tuple[Any, ...]:
         """Return the `rank_batch` with a collated batch for each of its micro-batches."""
-        samples = [[self._sample(index, rank_batch.epoch) for index in part] for part in rank_batch.micro_batches]
-        return rank_batch, [self.datasets[0].collate_fn(part) for part in samples]
+        return rank_batch, [self._collated(part, rank_batch.epoch) for part in rank_batch.micro_batches]
 
-    def _sample(self, index: int, epoch: int) -> Any:
-        part = int(np.searchsorted(self._starts, index, "right")) - 1
-        dataset, within = self.datasets[part], index - int(self._starts[part])
-        if self.thread_safe:
-            generator = np.random.default_rng([self.seed, epoch, index]) if dataset.aug else None
-            return dataset.sample(dataset.store[within], generator)
-        seed_everything(self.seed, epoch, index)
-        return dataset[within]
+    def _collated(self, indices: list[int], epoch: int) -> Any:
+        parts = np.searchsorted(self._starts, indices, "right") - 1
+        datasets, within = [self.datasets[part] for part in parts], indices - self._starts[parts]
+        if not self.thread_safe:
+            samples = []
+            for dataset, own_index, index in zip(datasets, within.tolist(), indices, strict=True):
+                seed_everything(self.seed, epoch, index)
+                samples.append(dataset[own_index])
+            return self.datasets[0].collate_fn(samples)
+        groups = []
+        for dataset in {id(dataset): dataset for dataset in datasets}.values():
+            is_its = np.array([one is dataset for one in datasets])
+            draws = Draws([self.seed, epoch], np.array(indices)[is_its])
+            groups.append(dataset.samples(dataset.store.read(within[is_its].tolist()), draws))
+        return self.collate(*groups)
+
+    def collate(self, *groups: Samples) -> Any:
+        """Collate samples. They stay in their stack, unless there are several or the `collate_fn` is a user's."""
+        collate_fn = self.datasets[0].collate_fn
+        return collate_fn(groups[0] if collate_fn is collate and len(groups) == 1 else list(itertools.chain(*groups)))
 
     @contextmanager
     def stream(self, rank_batches: Iterable[RankBatch], device: torch.device, workers: int) -> Iterator[Iterator[Any]]:
@@ -336,64 +350,48 @@ _ALIGNMENT = 64  # bytes, as for any new tensor
 
 
 class Parcel(NamedTuple):
-    pickled: bytes  # everything but the tensors' values
+    pickled: bytes  # everything but the values of tensors and arrays
     block: Tensor | np.ndarray  # those, as bytes: in shared memory, or if that is full, in a plain array
-
-
-class _Slot(NamedTuple):
-    start: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    def within(self, block: Any) -> Tensor:
-        """Return the tensor in the block, with a storage of its own, so that it is tied to no other."""
-        values = torch.frombuffer(block, dtype=self.dtype, count=math.prod(self.shape), offset=self.start)
-        return values.view(self.shape)
+    spans: list[slice]  # where each one's lie in the block
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.size = 0
-        self.tensors: list[tuple[_Slot, Tensor]] = []
+    """Pickles a tensor as NumPy does an array, so that its bytes go to the `buffer_callback`."""
 
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+    def reducer_override(self, value: Any) -> Any:
         if not _is_plain_tensor(value):
-            return None
-        slot = _Slot(self.size, value.dtype, tuple(value.shape))
-        self.tensors.append((slot, value))
-        self.size += _ALIGNMENT * math.ceil(value.nbytes / _ALIGNMENT)
-        return tuple(slot)
+            return NotImplemented
+        content = value.contiguous().as_strided([value.numel()], [1]).view(torch.uint8).numpy()
+        return _tensor_in, (pickle.PickleBuffer(content), value.dtype, tuple(value.shape))
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, pickled: bytes, block: np.ndarray) -> None:
-        super().__init__(io.BytesIO(pickled))
-        self._block = block
-
-    def persistent_load(self, slot: tuple[Any, ...]) -> Tensor:
-        return _Slot(*slot).within(self._block)
+def _tensor_in(content: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(content, dtype=dtype).view(shape)  # with a storage of its own, which ties it to no other
 
 
 def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
     """Put an item's tensors in the oldest of this worker's `blocks`, or in a new one if that is too small."""
-    file = io.BytesIO()
-    packer = _Packer(file)
-    packer.dump(item)
-    is_reused = len(blocks) == blocks.maxlen and len(blocks[0]) >= packer.size
-    roomy = packer.size + packer.size // 4 + _ALIGNMENT
-    block = blocks[0] if is_reused else torch.empty(roomy, dtype=torch.uint8)
+    file, spans, size = io.BytesIO(), [], 0
+    buffers: list[pickle.PickleBuffer] = []
+    _Packer(file, protocol=5, buffer_callback=buffers.append).dump(item)
+    for buffer in buffers:
+        spans.append(slice(size, size + len(buffer.raw())))
+        size = _ALIGNMENT * math.ceil(spans[-1].stop / _ALIGNMENT)
+    is_reused = len(blocks) == blocks.maxlen and len(blocks[0]) >= size
+    block = blocks[0] if is_reused else torch.empty(size + size // 4 + _ALIGNMENT, dtype=torch.uint8)
     with suppress(RuntimeError):  # /dev/shm is full, as Docker's 64 MB soon are
         blocks.append(block.share_memory_())
-    for slot, tensor in packer.tensors:
-        slot.within(block.numpy()).copy_(tensor)
-    return Parcel(file.getvalue(), block[: packer.size] if block.is_shared() else block[: packer.size].numpy())
+    content = block.numpy()
+    for buffer, span in zip(buffers, spans, strict=True):
+        content[span] = buffer.raw()
+    return Parcel(file.getvalue(), block[:size] if block.is_shared() else content[:size], spans)
 
 
 def unpack(parcel: Parcel, blocks: deque[Any]) -> Any:
     """Copy an item out of its block. The latest `blocks` are kept, so that PyTorch need not map them again."""
     blocks.append(parcel.block)
-    return _Unpacker(parcel.pickled, np.asarray(parcel.block).copy()).load()
+    content = np.asarray(parcel.block).copy()
+    return pickle.loads(parcel.pickled, buffers=[content[span] for span in parcel.spans])
 
 
 def _is_plain_tensor(value: Any) -> bool:

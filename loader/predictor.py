@@ -16,8 +16,9 @@ from data.collate import batch_of
 from data.convert import convert
 from data.dataset import SceneDataset, SceneList
 from data.past import without_future
-from data.scene import Scene, crop, select_agents
+from data.scene import Scene, select_agents
 from data.spec import Spec
+from data.stack import Stack, crop
 from data.vocabulary import Horizon, Sketch
 from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
@@ -190,14 +191,14 @@ class Predictor:
         """Return the scene as far as the model reaches, and its past at the model's steps."""
         if self.spec and (not scene.spec.serves(self.spec) or scene.spec.lacks_motion_for(self.spec)):
             spec = scene.spec.converted_for(self.spec)
-            return crop(scene, *spec.source.horizon), convert(without_future(scene), spec)
+            return crop(scene, *spec.source.horizon), convert(without_future(Stack.of([scene])), spec)[0]
         if not self.spec and scene.spec.horizon != self.horizon:
             raise UserError(
                 f"scene {scene.id} is of {scene.spec}, but the model is for {self.horizon.obs_len} steps observed and "
                 f"{self.horizon.pred_len} predicted, at a rate that it does not know. Use Predictor.from_checkpoint."
             )
         scene = crop(scene, *self.horizon)
-        return scene, without_future(scene)
+        return scene, without_future(Stack.of([scene]))[0]
 
 
 def _require_scene(scene: Scene) -> Scene:
@@ -221,7 +222,7 @@ def _wanted(scene: Scene, agents: Agents) -> list[str]:
 
 def _changes_batches(dataset: type) -> bool:
     """Whether a data set class makes other batches of the same scenes than ours does."""
-    methods = ("__getitem__", "sample", "collate_fn")
+    methods = ("__getitem__", "samples", "collate_fn")
     return issubclass(dataset, SceneDataset) and any(
         getattr(dataset, m) is not getattr(SceneDataset, m) for m in methods
     )

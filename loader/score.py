@@ -107,12 +107,13 @@ class SplitBatches(Batches):
                 return SplitBatch(blank_future(past), past, indices, None)
             labelled = super().read(rank_batch)[1][0] if self._with_labels else None
             return SplitBatch(blank_future(past), labelled, indices, None)
-        scenes = [(self._store if self._store.whole_map else dataset.store)[index] for index in indices]
-        given = scenes if dataset.store.whole_map else [scene.without_map() for scene in scenes]
-        past = dataset.collate_fn([dataset.sample(without_future(scene), None) for scene in given])
-        labelled = dataset.collate_fn([dataset.sample(scene, None) for scene in given]) if self._with_labels else None
-        kept = scenes if self._store.whole_map else [scene.without_map() for scene in scenes]
-        return SplitBatch(past, labelled, indices, SceneList(kept))
+        stack = (self._store if self._store.whole_map else dataset.store).read(indices)
+        given = stack if dataset.store.whole_map else stack.without_map()
+        past = self.collate(dataset.samples(without_future(given)))
+        labelled = self.collate(dataset.samples(given)) if self._with_labels else None
+        return SplitBatch(
+            past, labelled, indices, SceneList(list(stack if self._store.whole_map else stack.without_map()))
+        )
 
     @contextmanager
     def of_rank(self, ranks: Ranks, batch_size: int, workers: int) -> Iterator[Iterator[SplitBatch | None]]:

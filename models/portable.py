@@ -20,9 +20,9 @@ def onnx_inputs(scene: Any, links: bool = False) -> dict[str, np.ndarray]:
     if tracks.heading is not None:
         inputs |= {"heading": tracks.heading[past], "velocity": tracks.velocity[past]}
     if links:
-        inputs["lane_links"] = links_of(scene.lanes).astype(np.int64)
+        inputs["lane_links"] = links_of(scene.lanes.links, scene.lanes.xy).astype(np.int64)
     if links and scene.spec.has_signals:
-        inputs["lane_signal"] = scene.present_signals()
+        inputs["lane_signal"] = scene.lanes.signals_by(scene.obs_len - 1)
     return {name: np.array(values) for name, values in inputs.items()}
 
 

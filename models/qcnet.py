@@ -35,11 +35,10 @@ from models.base import (
 )
 from models.inputs import MapLines, joined, lines_of, measured_motion, rounded, rounded_tracks, seen_twice, whole_map_of
 from models.layers import Dropout, blocks, in_float32, initialise, rows_by_group, rows_of, rows_where, run_part
-from utils.arrays import last_seen
+from utils.arrays import last_seen, numbered
 from utils.errors import UserError
 from utils.geometry import direction_of, frame_of, is_within, length, to_axes
 from utils.settings import Positive, Probability, Size, SomeDepth, Threshold, Width
-from utils.tensors import numbered
 
 # --- The keys. They have the authors' names, and the defaults are their recipe's ---
 

@@ -14,9 +14,11 @@ import pytest
 import torch
 
 import eval as eval_script
+from data.augment import mirror
 from data.collate import batch_of
 from data.readers.eth_ucy import STANDARD_ROWS
-from data.spec import SPECS
+from data.spec import SPECS, Spec
+from data.stack import Stack
 from data.store import format as record
 from evaluation.submission import submission_type
 from loader import Loader, Predictor
@@ -42,6 +44,16 @@ ONLY_DATA_SET = {"qcnet": "av2", "emp_m": "av2", "emp_d": "av2", "hivt_64": "av1
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXPORTS_ANY_MODEL = not torch.__version__.startswith("2.6.")  # its exporter fails on Routecast, and with `lenses`
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+
+def changed(change, scene, *amounts):
+    """Apply one of the functions that change a stack to a single scene."""
+    amounts = [one if isinstance(one, Spec) else np.array([one]) for one in amounts]
+    return change(Stack.of([scene]), *amounts)[0]
+
+
+def mirrored(scene):
+    return changed(mirror, scene, True)
 
 
 def config_of(model, data_ver):

@@ -1,7 +1,7 @@
 """Helpers for arrays and tensors alike. Preprocessing uses them, so importing this does not load PyTorch."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,12 @@ def last_seen(valid: Any) -> Any:
     import torch
 
     return (valid * torch.arange(valid.shape[-1], device=valid.device)).amax(-1)
+
+
+def numbered(names: Iterable[str], known: Sequence[str]) -> np.ndarray:
+    """Return each name's place among the known ones. Any other name gets `len(known)`."""
+    place = {name: number for number, name in enumerate(known)}
+    return np.array([place.get(name, len(known)) for name in names], np.int64)
 
 
 # --- Short descriptions of records that hold large arrays, for a notebook or a debugger ---

@@ -153,13 +153,8 @@ def with_pair_as_targets(scene: Scene) -> Scene:
 
 def with_estimated_motion(tracks: Tracks, step_s: float = STEP_S) -> Tracks:
     """Add headings and velocities for a source that has none, each from the half second before its step."""
-    velocity = estimated_velocity(tracks, step_s)
+    velocity = velocity_from(tracks.xy, tracks.valid, step_s)
     return replace(tracks, heading=heading_from(velocity) * tracks.valid, velocity=velocity)
-
-
-def estimated_velocity(tracks: Tracks, step_s: float) -> np.ndarray:
-    """Estimate each track's velocity from its earlier steps: [agents, steps, 2]."""
-    return velocity_from(tracks.xy, tracks.valid, step_s)
 
 
 def velocity_from(xy: np.ndarray, valid: np.ndarray, step_s: float) -> np.ndarray:

@@ -20,6 +20,7 @@ from data.recordings.physics import checked
 from data.recordings.windows import SAME_S, Resampler, may_be_scored, track_rows
 from data.scene import Scene
 from data.spec import DataSet, Spec, find_spec
+from data.stack import Stack
 from data.vocabulary import Role
 from utils.errors import UserError, nearest, some
 
@@ -72,7 +73,7 @@ def from_dataframe(
     origin, dense = build_tracks(track_rows(seen, found, role, spec), spec.horizon)
     dense = with_core(dense, dense.core, spec.obs_len)
     scene = Scene(scene_id, spec.name, "", origin, dense, spec=spec, **roads.whole(origin, spec))
-    return replace(scene, tracks=dense.take(order_by_past(scene)))
+    return replace(scene, tracks=dense.take(order_by_past(Stack.of([scene]))))
 
 
 def _around(seen: Observations, now: Any, spec: Spec) -> tuple[Observations, float]:

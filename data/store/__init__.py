@@ -19,7 +19,8 @@ from data.past import order_by_past, without_future
 from data.road_map import DrivableRaster, RoadMap
 from data.scene import Lanes, Scene
 from data.spec import find_spec
-from data.store.format import TEXTS, Details, arrays_of, checksum, decode, decode_city, unpack, with_details
+from data.stack import Stack
+from data.store.format import Details, arrays_of, checksum, decode, decode_city, unpack, with_details
 from data.vocabulary import RECORDINGS
 from utils.errors import UserError, nearest, some
 
@@ -101,30 +102,45 @@ class Store:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Scene:
-        index = range(len(self))[index]
+        return self.read([index])[0]
+
+    def read(self, indices: Iterable[int]) -> Stack:
+        """Read several scenes at once, which is far quicker than one by one."""
+        every = range(len(self))
+        places = [self._locate(every[index]) for index in indices]
+        stack = decode([self._row(*place) for place in places], self.spec, self._city_lanes)
+
+        def details_of(scene: int) -> Details:
+            name = self._files[places[scene][0]]["file"]
+            details = self._unpack(self._details[name], places[scene][1], Details)
+            if details.scene_id != stack.settings[scene].id:
+                raise self._damaged(f"the details of {name} are those of other scenes")
+            return details
+
+        if self.whole_map:
+            stack = with_details(stack, [details_of(scene) for scene in range(len(stack))], self._city_road_map)
+            if lacking := [own.id for own in stack.settings if own.map is None]:
+                raise UserError(f"{self.folder}: the whole map is needed, but the reader gave scene {lacking[0]} none.")
+        if self.spec.scores_who_stays and not self.variant.startswith(RECORDINGS):  # it is stored in order of role
+            order = order_by_past(stack)
+            if not self.whole_map:
+                # Some origins will move. With the digits that float32 lost, not even the rounding tells from where.
+                moves = order[stack.agents.first] != stack.agents.first
+                lost = [details_of(i).tracks.get("xy_remainder") if moves[i] else None for i in range(len(stack))]
+                stack = stack.with_tracks(xy_remainder=stack.agents.joined(lost))
+            stack = replace(stack, tracks=stack.tracks.take(order))
+        return without_future(stack) if self._hides_futures else stack
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Return the number of the shard that holds a scene, and its row there."""
         number = bisect.bisect_right(self._starts, index) - 1
-        name, within = self._files[number]["file"], index - self._starts[number]
+        return number, index - self._starts[number]
+
+    def _row(self, number: int, within: int) -> dict[str, Any]:
         row = self._shard(number).row(within)
         if checksum(row) != row["checksum"]:
-            raise self._damaged(f"scene {row['id']} in {name} fails its checksum")
-        scene = decode(row, self.spec, self._city_lanes)
-        if self.whole_map:
-            scene = with_details(scene, self._details_of(scene, name, within), self._city_road_map)
-            if scene.map is None:
-                raise UserError(f"{self.folder}: the whole map is needed, but the reader gave scene {scene.id} none.")
-        if self.spec.scores_who_stays and not self.variant.startswith(RECORDINGS):  # it is stored in order of role
-            tracks, order = scene.tracks, order_by_past(scene)
-            if order[0] and not self.whole_map:
-                # Its origin will move. With the digits that float32 lost, not even the rounding tells where it was.
-                tracks = replace(tracks, xy_remainder=self._details_of(scene, name, within).tracks.get("xy_remainder"))
-            scene = replace(scene, tracks=tracks.take(order))
-        return without_future(scene) if self._hides_futures else scene
-
-    def _details_of(self, scene: Scene, shard_name: str, row: int) -> Details:
-        details = self._unpack(self._details[shard_name], row, Details)
-        if details.scene_id != scene.id:
-            raise self._damaged(f"the details of {shard_name} are those of other scenes")
-        return details
+            raise self._damaged(f"scene {row['id']} in {self._files[number]['file']} fails its checksum")
+        return row
 
     def column(self, name: str) -> np.ndarray:
         """Return the `id`, `city`, `checksum`, `tokens` or `labelled` of every scene."""
@@ -325,14 +341,14 @@ class _Rows:
     """One batch's columns, ready to be sliced."""
 
     def __init__(self, batch: pa.RecordBatch, arrays: dict[str, Any]) -> None:
-        self._texts = {name: batch[name] for name in (*TEXTS, "checksum")}
-        lists = {name: batch[name] for name in arrays}
-        self._values = {name: column.values.to_numpy() for name, column in lists.items()}
-        self._offsets = np.stack([column.offsets.to_numpy() for column in lists.values()], 1)  # [scenes + 1, columns]
+        self._ids, self._cities, self._checksums = batch["id"], batch["city"], batch["checksum"].to_numpy()
+        self._track_ids = batch["track_ids"].values
+        self._values = [(name, batch[name].values.to_numpy()) for name in arrays]
+        self._offsets = np.stack([batch[name].offsets.to_numpy() for name in (*arrays, "track_ids")], 1)
 
     def row(self, i: int) -> dict[str, Any]:
-        row = {name: column[i].as_py() for name, column in self._texts.items()}
-        starts, stops = self._offsets[i : i + 2].tolist()
-        for (name, values), start, stop in zip(self._values.items(), starts, stops, strict=True):
-            row[name] = values[start:stop]
+        starts, stops = self._offsets[i].tolist(), self._offsets[i + 1].tolist()
+        row = {name: values[starts[column] : stops[column]] for column, (name, values) in enumerate(self._values)}
+        row["track_ids"] = self._track_ids.slice(starts[-1], stops[-1] - starts[-1]).to_pylist()
+        row.update(id=self._ids[i].as_py(), city=self._cities[i].as_py(), checksum=self._checksums.item(i))
         return row

@@ -4,7 +4,7 @@ The row's columns are the same in every version of the store. A data set with si
 reads those with the lane pieces. Whatever else is added to a scene goes in its details.
 """
 
-import zlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +12,12 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32  # which is four times as fast as zlib's
 
 from data.road_map import DrivableRaster, RoadMap
 from data.scene import DETAILS, Lanes, Scene, Tracks
-from data.spec import DataSet, find_spec
+from data.spec import Spec
+from data.stack import Runs, Setting, Stack, joined_lanes, joined_times
 from data.vocabulary import PIECE_POINTS, Flag
 
 TEXTS = {"id": pa.string(), "city": pa.string(), "track_ids": pa.list_(pa.string())}
@@ -78,9 +80,9 @@ def count_tokens(scene: Scene) -> int:
 
 
 def checksum(row: Mapping[str, Any]) -> int:
-    value = zlib.crc32("\0".join([row["id"], row["city"], *row["track_ids"]]).encode())
+    value = crc32("\0".join([row["id"], row["city"], *row["track_ids"]]).encode())
     for name in arrays_of("signal_pieces" in row):
-        value = zlib.crc32(row[name], value)
+        value = crc32(row[name], value)
     return value
 
 
@@ -93,43 +95,45 @@ def to_table(rows: Sequence[Mapping[str, Any]], has_signals: bool = False) -> pa
     return pa.table(columns)
 
 
-def decode(row: Mapping[str, Any], data_ver: DataSet, city_lanes: Callable[[str], Lanes]) -> Scene:
-    spec = find_spec(data_ver)
-    shape = len(row["track_ids"]), spec.steps
-    valid = np.unpackbits(row["valid"], count=shape[0] * shape[1]).view(bool).reshape(shape)
-    seen = valid.ravel().nonzero()[0]
+def decode(rows: Sequence[Mapping[str, Any]], spec: Spec, city_lanes: Callable[[str], Lanes]) -> Stack:
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([row[name] for row in rows])
 
-    def dense(flat: np.ndarray) -> np.ndarray:
-        values = np.zeros(valid.size, flat.dtype)
-        values[seen] = flat
-        return values.reshape(shape)
+    agents = Runs(len(row["track_ids"]) for row in rows)
+    bits = [np.unpackbits(row["valid"], count=len(row["track_ids"]) * spec.steps) for row in rows]
+    valid = np.concatenate(bits).view(bool).reshape(-1, spec.steps)
 
-    def dense_pairs(flat: np.ndarray) -> np.ndarray:
-        return dense(flat.view(np.complex64)).view(np.float32).reshape(*shape, 2)  # moves x and y as one
+    def dense(name: str, dtype: type, is_given: np.ndarray) -> np.ndarray:
+        """Spread the values of some steps over all: [agents, steps, floats]. A complex number moves x and y as one."""
+        values: np.ndarray = np.zeros(valid.size, dtype)
+        values[is_given.ravel()] = joined(name).view(dtype)
+        return values.view(np.float32).reshape(*valid.shape, -1)
 
-    kind, role, ego, core = row["agents"].reshape(4, -1).copy()
-    measured = len(row["heading"]) > 0
-    tracks = Tracks(
-        *(np.array(row["track_ids"], object), kind, role, ego.view(bool), core.view(bool), valid),
-        xy=dense_pairs(row["xy"]),
-        heading=dense(row["heading"]) if measured else None,
-        velocity=dense_pairs(row["velocity"]) if measured else None,
-    )
-    core_pieces, areas, shared = row["counts"].tolist()
+    ids = np.fromiter(itertools.chain(*(row["track_ids"] for row in rows)), object, len(valid))
+    kind, role, ego, core = np.concatenate([row["agents"].reshape(4, -1) for row in rows], 1)
+    tracks = Tracks(ids, kind, role, ego.view(bool), core.view(bool), valid, dense("xy", np.complex64, valid))
+    if any(is_measured := [len(row["heading"]) > 0 for row in rows]):
+        measured = valid & np.array(is_measured)[agents.scene, None]
+        heading, velocity = dense("heading", np.float32, measured), dense("velocity", np.complex64, measured)
+        tracks = replace(tracks, heading=heading[..., 0], velocity=velocity)
+    settings, lanes = zip(*(_setting_and_lanes(row, spec, city_lanes) for row in rows), strict=True)
+    polygons = Runs(len(row["polygon_xy"]) // 2 for row in rows), joined("polygon_xy").reshape(-1, 2)
+    return Stack(spec, list(settings), joined("origin").reshape(-1, 2), agents, tracks, *joined_lanes(lanes), *polygons)
+
+
+def _setting_and_lanes(row: Mapping[str, Any], spec: Spec, city_lanes: Callable[[str], Lanes]) -> tuple[Setting, Lanes]:
+    core, areas, shared = row["counts"].tolist()
     if shared:
-        lanes = city_lanes(row["city"]).around(row["origin"], row["city_pieces"], core_pieces)
+        lanes = city_lanes(row["city"]).around(row["origin"], row["city_pieces"], core)
     else:
-        flags = np.unpackbits(row["lane_flags"].reshape(-1, 2), axis=1, count=len(Flag)).view(bool)
-        lanes = Lanes(row["lane_xy"].reshape(-1, PIECE_POINTS, 2), flags, row["lane_links"].reshape(-1, 2), core_pieces)
+        flags = np.unpackbits(row["lane_flags"]).view(bool).reshape(-1, 16)[:, : len(Flag)]
+        lanes = Lanes(row["lane_xy"].reshape(-1, PIECE_POINTS, 2), flags, row["lane_links"].reshape(-1, 2), core)
     if len(row.get("signal_pieces", ())):
         signal = np.zeros((len(lanes.xy), spec.steps), np.uint8)
         signal[row["signal_pieces"]] = row["signal_states"].reshape(-1, spec.steps)
         lanes = replace(lanes, signal=signal)
-    points, sizes = row["polygon_xy"].reshape(-1, 2), row["polygon_sizes"]
-    polygons = [points[end - size : end] for size, end in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
-    pieces = row["city_pieces"] if shared else None
-    drivable, crossings = polygons[:areas], polygons[areas:]
-    return Scene(row["id"], spec.name, row["city"], row["origin"], tracks, lanes, drivable, crossings, pieces, spec)
+    city_pieces = row["city_pieces"] if shared else None
+    return Setting(row["id"], row["city"], core, lanes.links, row["polygon_sizes"].tolist(), areas, city_pieces), lanes
 
 
 def encode_city(lanes: Lanes) -> pa.Table:
@@ -178,14 +182,18 @@ def details_of(scene: Scene) -> Details:
     )
 
 
-def with_details(scene: Scene, details: Details, city_map: Callable[[str], RoadMap]) -> Scene:
-    road_map = details.map
-    if details.city_elements is not None:
-        road_map = city_map(scene.city).part_of_city(details.city_elements)
-    track_details: dict[str, Any] = details.tracks
-    tracks = replace(scene.tracks, **track_details)
-    lanes = replace(scene.lanes, element=details.piece_elements)
-    return replace(scene, tracks=tracks, lanes=lanes, map=road_map, timestamps_s=details.timestamps_s)
+def with_details(stack: Stack, details: Sequence[Details], city_map: Callable[[str], RoadMap]) -> Stack:
+    settings = [
+        own._replace(map=one.map if one.city_elements is None else city_map(own.city).part_of_city(one.city_elements))
+        for own, one in zip(stack.settings, details, strict=True)
+    ]
+    tracks = {name: stack.agents.joined([one.tracks.get(name) for one in details]) for name in DETAILS}
+    elements = [one.piece_elements for one in details]
+    lanes = replace(
+        stack.lanes, element=None if any(one is None for one in elements) else stack.pieces.joined(elements)
+    )
+    timestamps_s = joined_times([one.timestamps_s for one in details], stack.spec)
+    return replace(stack.with_tracks(**tracks), settings=settings, lanes=lanes, timestamps_s=timestamps_s)
 
 
 def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:
@@ -194,7 +202,7 @@ def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:
     for record in records:
         unpacked = msgspec.msgpack.encode(record, enc_hook=_encode_array)
         content = pa.compress(unpacked, _CODEC, asbytes=True)
-        checksum = zlib.crc32(content, len(unpacked))
+        checksum = crc32(content, len(unpacked))
         rows.append({"content": content, "unpacked_bytes": len(unpacked), "checksum": checksum})
     return pa.Table.from_pylist(rows, _SCHEMA)
 
@@ -202,7 +210,7 @@ def pack(records: Sequence[Details | RoadMap | DrivableRaster]) -> pa.Table:
 def unpack(table: pa.Table | pa.RecordBatch, row: int, record_type: type) -> Any:
     """Read one row back. Raises a ValueError if it is damaged."""
     content, unpacked_bytes, checksum = (table[name][row].as_py() for name in _SCHEMA.names)
-    if not content or not 0 < unpacked_bytes < 2**32 or zlib.crc32(content, unpacked_bytes) != checksum:
+    if not content or not 0 < unpacked_bytes < 2**32 or crc32(content, unpacked_bytes) != checksum:
         raise ValueError("it fails its checksum")
     unpacked = pa.decompress(content, unpacked_bytes, _CODEC, asbytes=True)
     return msgspec.msgpack.decode(unpacked, type=record_type, dec_hook=_decode_array)

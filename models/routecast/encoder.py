@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from data.batch import Batch, Paths
 from data.collate import batch_of
-from data.scene import window
+from data.stack import Stack, window
 from data.synthetic import Synthetic
 from models.base import Forecaster, Tensors
 from models.layers import mlp, rows_of
@@ -64,7 +64,7 @@ class RoutecastEncoder(Forecaster):
         scenes = Synthetic(1, "val", "av2")
         scene = scenes.read(scenes.items[0])
         spec = replace(scene.spec, obs_len=self.obs_len, pred_len=self.pred_len, step_s=self.step_s)
-        return batch_of([window(scene, scene.obs_len - self.obs_len, spec)], "focal")
+        return batch_of(window(Stack.of([scene]), scene.obs_len - self.obs_len, spec), "focal")
 
     def build_inputs(self, data: Batch) -> RoutecastInputs:
         scenes = torch.arange(data.kind.shape[0], device=data.kind.device)

@@ -8,8 +8,9 @@ import pytest
 
 from data.readers.av2 import VALUES
 from data.recordings import Recording
-from data.scene import Scene, crop
+from data.scene import Scene
 from data.spec import AV1, AV2, ETH_UCY
+from data.stack import crop
 from data.vocabulary import Kind, Role
 from tests.made_up_recordings import START_NS, drive, lanes, place, write_sensor_log
 from tests.support import assert_same_scene

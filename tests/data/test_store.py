@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.dataset import SceneDataset, mirror, shift_time, warp
+from data.augment import shift_time, warp
+from data.dataset import SceneDataset
 from data.readers.argoverse import find_splits
 from data.store import Store
 from data.store.writer import write_store
 from data.synthetic import Synthetic
 from data.vocabulary import Flag
-from tests.support import assert_same_scene
+from tests.support import assert_same_scene, changed, mirrored
 from utils.errors import UserError
 
 
@@ -71,20 +72,20 @@ def test_wrong_features_say_what_to_run(features, tmp_path):
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])
 def test_mirroring_twice_gives_the_scene_back(data_ver):
     scene = Synthetic(1, data_ver=data_ver).read("1")
-    once = mirror(scene)
-    assert_same_scene(mirror(once), scene)
+    once = mirrored(scene)
+    assert_same_scene(mirrored(once), scene)
     np.testing.assert_array_equal(once.tracks.xy, scene.tracks.xy * [1, -1])
     np.testing.assert_array_equal(once.lanes.flags[:, Flag.TURN_LEFT], scene.lanes.flags[:, Flag.TURN_RIGHT])
 
 
 def test_a_shift_in_time_moves_the_present():
     scene = Synthetic(1).read("1")
-    later = shift_time(scene, 4)
+    later = changed(shift_time, scene, 4)
     assert (later.tracks.xy[0, 19] == scene.tracks.xy[0, 23]).all() and not later.tracks.valid[:, -4:].any()
 
 
 def test_velocities_and_headings_follow_a_warp():
-    tracks = warp(Synthetic(1, data_ver="av2").read("1"), 1.2, 0.003j).tracks
+    tracks = changed(warp, Synthetic(1, data_ver="av2").read("1"), 1.2, 0.003j).tracks
     np.testing.assert_allclose(tracks.velocity[0, 5:-5], tracks.xy[0, 10:] - tracks.xy[0, :-10], atol=0.5)
     course = tracks.velocity[0] @ [1, 1j]
     np.testing.assert_allclose(np.exp(1j * tracks.heading[0]), course / abs(course), atol=1e-3)

@@ -71,8 +71,8 @@ def test_the_whole_map_and_its_signals_come_back_from_the_store(tmp_path):
     assert scene.map.signals.state[0, NOW : NOW + 2].tolist() == [Signal.STOP, Signal.GO]
 
     plain = Store(tmp_path / "val")[0]
-    (piece,) = np.flatnonzero(plain.present_signals())
-    assert plain.present_signals()[piece] == Signal.STOP
+    (piece,) = np.flatnonzero(plain.lanes.signals_by(plain.obs_len - 1))
+    assert plain.lanes.signals_by(plain.obs_len - 1)[piece] == Signal.STOP
     np.testing.assert_allclose(plain.lanes.xy[piece, 0] + plain.origin, CORNER + [30, 0], rtol=0, atol=1e-3)
 
 

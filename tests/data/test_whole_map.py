@@ -7,16 +7,18 @@ import pandas as pd
 import pytest
 import torch
 
+from data.augment import shift_time, warp
 from data.collate import batch_of
-from data.dataset import SceneDataset, mirror, shift_time, warp
+from data.dataset import SceneDataset
 from data.map_builder import MapBuilder, Polylines
 from data.readers.argoverse import find_splits
 from data.road_map import ABSENT, Element, Link, Part, Signal
-from data.scene import DETAILS, Scene, crop
+from data.scene import DETAILS, Scene
+from data.stack import crop
 from data.store import Store
 from data.store.writer import write_store
 from data.synthetic import Synthetic
-from tests.support import official_av2
+from tests.support import changed, mirrored, official_av2
 from utils.errors import UserError
 
 
@@ -182,14 +184,14 @@ def test_signals_spans_and_sizes_pass_through_the_store_into_a_batch(signalled, 
 
 
 def test_mirroring_moves_the_whole_map_and_changes_its_sides(signalled):
-    once = mirror(signalled)
-    assert_same_details(mirror(once), signalled, atol=1e-9)
+    once = mirrored(signalled)
+    assert_same_details(mirrored(once), signalled, atol=1e-9)
     assert linked_ids(once.map, 0, Link.RIGHT_NEIGHBOUR) == [8] and linked_ids(once.map, 0, Link.LEFT_BOUNDARY) == [9]
     assert once.map.signals.stop_xyz[0] == pytest.approx([*signalled.origin + [10, -1], 5.5])
     np.testing.assert_allclose(city_xy(once) - once.origin, (city_xy(signalled) - once.origin) * [1, -1], atol=1e-10)
 
 
-@pytest.mark.parametrize("change", [mirror, lambda scene: warp(scene, 1.2, 0.003j)], ids=["mirror", "warp"])
+@pytest.mark.parametrize("change", [mirrored, lambda scene: changed(warp, scene, 1.2, 0.003j)], ids=["mirror", "warp"])
 def test_after_augmentation_the_map_still_lies_on_the_pieces_with_its_left_on_the_left(change):
     scene = change(Synthetic(1, data_ver="av2").read("1"))
     starts = scene.lanes.xy[:, 0] @ [1, 1j]
@@ -200,14 +202,14 @@ def test_after_augmentation_the_map_still_lies_on_the_pieces_with_its_left_on_th
 
 
 def test_a_warp_scales_heights_sizes_and_limits(signalled):
-    scene = warp(signalled, 2.0, 0)
+    scene = changed(warp, signalled, 2.0, 0)
     assert scene.tracks.size[0, 0].tolist() == [9, 4, 3] and scene.tracks.z[0, 0] == 10
     assert scene.map.elements.speed_limit_m_s[0] == 22
     assert scene.map.signals.stop_xyz[0] == pytest.approx([*scene.origin + [20, 2], 11])
 
 
 def test_signals_and_the_clock_follow_a_shift_and_a_crop(signalled):
-    later, short = shift_time(signalled, 4), crop(signalled, 10, 30)
+    later, short = changed(shift_time, signalled, 4), crop(signalled, 10, 30)
     assert later.map.signals.state[0, 45:47].tolist() == [Signal.STOP, Signal.GO]
     assert later.timestamps_s[0] == pytest.approx(0.4) and np.isnan(later.timestamps_s[-4:]).all()
     assert batch_of([later]).future.time_s[0, -1] == pytest.approx(6.0)

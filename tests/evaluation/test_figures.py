@@ -12,7 +12,7 @@ import visualize
 from data.batch import Batch
 from data.collate import batch_of
 from data.road_map import Part
-from data.scene import crop
+from data.stack import crop
 from data.store import Store
 from evaluation.draw import ZOrder
 from evaluation.forecast import Forecast

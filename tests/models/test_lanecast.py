@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import crowded
 from data.collate import batch_of
-from data.dataset import mirror
 from data.spec import SPECS
 from data.store import Store
 from data.synthetic import Synthetic
@@ -18,7 +17,7 @@ from loader import Loader, Predictor
 from loader.loader import count_parameters
 from loader.predictor import Pipeline
 from models.inputs import cheapest
-from tests.support import loader_for, predictor_for
+from tests.support import loader_for, mirrored, predictor_for
 from utils.errors import UserError
 
 
@@ -82,7 +81,7 @@ def test_test_time_augmentation_ensembles_the_focal_agent_with_its_forecast_in_t
         )
         for lenses in ([], [[1, -1]])
     )
-    seen, reflected, ours = plain(scene), plain(mirror(scene)), augmented(scene)
+    seen, reflected, ours = plain(scene), plain(mirrored(scene)), augmented(scene)
     expected = ensemble([seen, replace(reflected, xy=(reflected.xy - scene.origin) * [1, -1] + scene.origin)], 6)
     np.testing.assert_allclose(ours.xy, np.concatenate([expected.xy[:1], seen.xy[1:]]), rtol=0, atol=1e-3)
     np.testing.assert_allclose(ours.prob[0], expected.prob[0], atol=1e-4)

@@ -11,14 +11,13 @@ import train
 from benchmarks import calibration, pairing
 from benchmarks.timing import crowded
 from data.collate import batch_of
-from data.dataset import mirror
 from data.scene import Scene, select_agents
 from data.spec import AV1, ETH_UCY
 from data.store import Store
 from evaluation.forecast import collide
 from loader import Loader, Predictor
 from loader.loader import count_parameters
-from tests.support import TINY, evaluate, loader_for, predictor_for
+from tests.support import TINY, evaluate, loader_for, mirrored, predictor_for
 from utils.errors import UserError
 
 both_forms = pytest.mark.parametrize("model", ["routecast", "routecast_joint"])
@@ -118,7 +117,7 @@ def test_with_the_mirror_view_a_mirrored_path_is_as_likely_in_the_mirrored_scene
         predictor.net.embedding.own[0].weight.data[:, -1] = 0  # it is no longer told which view is the mirrored one
         plain, image = (
             predictor.log_likelihood(one, one.tracks.xy[:1, None, one.obs_len :] + one.origin, "focal").item()
-            for one in (scene, mirror(scene))
+            for one in (scene, mirrored(scene))
         )
         difference[mirror_view] = abs(plain - image)
     assert difference[True] < 1e-3 < difference[False]

@@ -76,8 +76,8 @@ class Counting(TrajPredictionEvaluator):
 """)
     monkeypatch.chdir(tmp_path)
     decoded, predicted = [], []
-    decode, forward = Store.__getitem__, ScoringPipeline.forward
-    monkeypatch.setattr(Store, "__getitem__", lambda self, index: decoded.append(index) or decode(self, index))
+    decode, forward = Store.read, ScoringPipeline.forward
+    monkeypatch.setattr(Store, "read", lambda self, indices: decoded.extend(indices) or decode(self, indices))
     monkeypatch.setattr(ScoringPipeline, "forward", lambda *args: predicted.append(args[3]) or forward(*args))
     flags = ["--model_path", trained["av2"], "--features_dir", features / "av2", "--workers", 0, "--val_batch_size", 4]
     assert evaluate(tmp_path, *flags, "--set", "eval.evaluator=counting:Counting")["batch_size"] == 25 / 7
