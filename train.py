@@ -31,6 +31,7 @@ def build_parser() -> ArgumentParser:
     add("--partial_weights", action="store_true", help="load the tensors of --model_path that fit, and list the others")
     add("--freeze", nargs="+", action="extend", default=[], metavar="PATTERN", help="keep these, as in 'encoder.*'")
     add("--allow_changes", action="store_true", help="resume although the config or the data differ")
+    add("--deterministic", action="store_true", help="make a resumed run bit-identical on CUDA too, at some speed")
     add("--save_every", type=at_least(0), default=2000, metavar="STEPS", help="default: %(default)s")
     add("--rank_metric", metavar="KEY", help="chooses best.tar; default: brier_fde_k, or without forecasts, loss")
     add("--logger_writer", action="store_true", help="write TensorBoard events, as is the default")
@@ -47,7 +48,7 @@ import math
 import time
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -68,7 +69,7 @@ from loader.run import Logger, Run
 from loader.score import Validation
 from loader.seen import count_seen, trained_on
 from models.base import RunProgress, makes_forecasts, offers_terms, with_future
-from utils.devices import describe_device, tuned_for
+from utils.devices import describe_device, deterministic, tuned_for
 from utils.distributed import Ranks, StopRequest, join
 from utils.errors import UserError, nearest, run_script, some
 from utils.optimizer import Optimizer, OptSettings, RunPlan, WeightAverage, group_parameters
@@ -283,6 +284,7 @@ class Trainer:
         model = loader.get_model()
         if not is_trainable(model):
             raise UserError(f"{loader.network_name()} has no weights to train. Score it with eval.py.")
+        self.train_data.feed(unwrap(model))
         loss_fn = loader.get_loss_fn()
 
         def validation_of(part: Part) -> Validation:
@@ -302,6 +304,7 @@ class Trainer:
         settings = {name: getattr(args, name) for name in ("seed", "accumulate", "precision", "compile")}
         settings |= {name: loader.setting(name) for name in ("train_epoches", "data_aug")}
         settings |= {"train_batch_size": batch_size, "processes": ranks.size, "threads": torch.get_num_threads()}
+        settings |= {"deterministic": True} if torch.are_deterministic_algorithms_enabled() else {}
         train_sets = [one for part in mix.parts for one in part.train.values()]
         keys = ranks.on_main(lambda: trained_on(run.checkpoint, args.features_dir, train_sets))
         is_seen = ranks.on_main(lambda: [args.train_on_val or count_seen(keys, part.val) > 0 for part in mix.parts])
@@ -538,9 +541,13 @@ def dry_run(args: Namespace) -> None:
 
 def run_training(args: Namespace, ranks: Ranks) -> int:
     """Start or resume the run that the flags describe. Returns the exit status."""
-    with closing(Run(args, ranks)) as run, StopRequest(ranks) as stop:
+    with closing(Run(args, ranks)) as run, StopRequest(ranks) as stop, ExitStack() as modes:
         loader = Loader(run.flags(), ranks.device, ranks.size > 1, ranks.size, ranks.device.index or 0, ranks.is_main)
         loader.set_checkpoint(run.checkpoint, run.checkpoint_path)
+        if args.deterministic or run.saved.get("settings", {}).get("deterministic"):  # a resumed run stays so
+            if args.compile:
+                raise UserError("a --deterministic run takes no --compile, whose kernels depend on its first batch.")
+            modes.enter_context(deterministic(loader.network_name()))
         trainer = Trainer(args, ranks, loader, run)
         if run.progress.epoch >= trainer.epochs:
             if run.checkpoint_path != run.folder / "last.tar":

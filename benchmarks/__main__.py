@@ -12,7 +12,20 @@ from utils.devices import choose_device
 from utils.errors import run_script
 from utils.processes import keep_freed_memory
 
-GROUPS = ("data", "speed", "models", "stalls", "host", "options", "compile", "sizes", "scale", "waymo", "recordings")
+GROUPS: tuple[str, ...] = (
+    "data",
+    "speed",
+    "models",
+    "stalls",
+    "feeding",
+    "host",
+    "options",
+    "compile",
+    "sizes",
+    "scale",
+)
+GROUPS += ("waymo", "recordings")
+_NEEDS = {"feeding": "against", "waymo": "waymo_dir", "recordings": "sensor_dir"}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -22,6 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--map_dir", type=Path, metavar="DIR", help="Argoverse 1 maps, if they are not beside the splits")
     add("--waymo_dir", type=Path, metavar="RAW", help="one split of Waymo Open Motion, for the group waymo")
     add("--sensor_dir", type=Path, metavar="RAW", help="Argoverse 2 sensor logs, for the group recordings")
+    add("--against", type=Path, metavar="DIR", help="another checkout of Lanecast, for the group feeding")
     add("--device", help="default: CUDA where there is one")
     add("--only", nargs="+", choices=GROUPS, default=GROUPS, help="groups of rows; default: all")
     add("--repeats", type=int, default=5, help="default: %(default)s")
@@ -40,7 +54,8 @@ def main(argv: list[str] | None = None) -> None:
             "speed": lambda: models.speed(corpora, timer, device),
             "models": lambda: models.every_model(corpora, timer, device),
             "stalls": lambda: models.stalls(corpora, timer, device),
-            "host": lambda: data.host(corpora, timer),
+            "feeding": lambda: data.feeding(corpora, timer, args.against),
+            "host": lambda: data.scoring(corpora, timer),
             "options": lambda: models.options(corpora, timer, device),
             "compile": lambda: models.compiling(corpora, timer, device),
             "sizes": lambda: models.sizes(timer, device),
@@ -50,8 +65,8 @@ def main(argv: list[str] | None = None) -> None:
         }
         for group in args.only:
             print()
-            if (group == "waymo" and not args.waymo_dir) or (group == "recordings" and not args.sensor_dir):
-                print(f"the group {group} is left out: it needs real files. See --help")
+            if group in _NEEDS and not getattr(args, _NEEDS[group]):
+                print(f"the group {group} is left out: it needs --{_NEEDS[group]}")
             else:
                 groups[group]()
 

@@ -14,6 +14,7 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ import pandas as pd
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import start_processes
-from torch.utils.data import DataLoader
 
 import eval as eval_script
 from benchmarks.models import Contestant, some_scenes
@@ -41,7 +41,6 @@ from evaluation.forecast import Forecast
 from evaluation.scores import MAIN, BatchForecasts
 from evaluation.split import Split
 from loader import Loader, Predictor
-from loader.batches import Batches, Progress, Sampler, from_workers
 from utils.classes import ROOT
 from utils.distributed import Ranks
 from utils.errors import UserError
@@ -67,7 +66,7 @@ def preprocess(corpus: Corpus) -> None:
 
 def load(dataset: SceneDataset, order: list[int]) -> None:
     for start in range(0, len(order), 32):
-        dataset.collate_fn([dataset[index] for index in order[start : start + 32]])
+        dataset.collate_fn(dataset.samples(dataset.store.read(order[start : start + 32])))
 
 
 def loading(corpora: dict[str, Corpus], timer: Timer) -> None:
@@ -92,38 +91,52 @@ def size_kb(folder: Path, pattern: str) -> float:
     return sum(path.stat().st_size for path in folder.glob(pattern)) / 1e3
 
 
-# --- Receiving a batch from a worker, and scoring and writing forecasts ---
+# --- Training, beside another checkout of this project ---
+
+
+_FED_SCENES, _FED_EPOCHS = 2048, 8
+_TINY_ROUTECAST = "net.n_routes=0 net.n_agents=1 net.n_layer=0 net.d_embed=8 net.d_neighbour=8"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_TRAIN = "import os, sys, train; train.main(sys.argv[1:]); print('children:', sum(os.times()[2:4]))"
+
+
+def feeding(corpora: dict[str, Corpus], timer: Timer, other: Path) -> None:
+    """Compare a data worker's CPU time, and an epoch on one core, with those of another checkout's train.py."""
+    for name, corpus in corpora.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            for split, count in (("train", _FED_SCENES), ("val", 2)):
+                items = list(itertools.islice(itertools.cycle(corpus.raw.items), count))
+                write_store(replace(corpus.raw, items=items), Path(scratch, split), skip_bad=True)
+            turns = [[_feeding_s(root, name, scratch) for root in (other, ROOT)] for _ in range(timer.repeats)]
+        rows = ("a worker's CPU time, large Routecast", "an epoch on one core, small Routecast")
+        for label, (theirs, ours) in zip(rows, np.transpose(turns) * 1e3 / _FED_SCENES, strict=True):
+            detail = f"{np.median(ours):.2f} against {np.median(theirs):.2f} ms a scene"
+            show(f"{name} {label}", f"{spread(theirs / ours)} x faster", detail)
+
+
+def _feeding_s(root: Path, data_ver: str, features_dir: str) -> tuple[float, float]:
+    """Return a worker's CPU seconds for an epoch, with a network too small to matter, and a whole epoch's seconds."""
+
+    def train(config: str, flags: str, *before: str) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            command = [*before, sys.executable, "-c", _TRAIN, "--features_dir", features_dir, "--output_dir", folder]
+            flags = f"--adv_cfg_path config.routecast_{config}_cfg --device cpu --no_pbar --val_interval 99 {flags}"
+            return subprocess.check_output(
+                [*command, *flags.split()], cwd=root, text=True, env=os.environ | _ONE_THREAD
+            )
+
+    flags = f"--workers 1 --train_batch_size 128 --train_epochs {_FED_EPOCHS} --set {_TINY_ROUTECAST}"
+    (worker_s,) = re.findall(r"children: (\S+)", train(f"{data_ver}_large", flags))
+    _, *epochs_s = re.findall(
+        r"epoch \S+: (\S+) s", train(data_ver, "--workers 0 --train_epochs 3", "taskset", "-c", "0")
+    )
+    return float(worker_s) / _FED_EPOCHS, float(np.mean(list(map(float, epochs_s))))
+
+
+# --- Scoring and writing forecasts ---
 
 
 _BATCH_SIZE = 32
-_BATCHES = 30  # that are timed, in each repeat
-
-
-def host(corpora: dict[str, Corpus], timer: Timer) -> None:
-    for name, corpus in corpora.items():
-        receiving(name, corpus, timer)
-        scoring(name, corpus, timer)
-
-
-def receiving(name: str, corpus: Corpus, timer: Timer) -> None:
-    """Compare receiving a packed batch with PyTorch's default, in which each tensor travels by itself."""
-    data = Batches([SceneDataset(str(corpus.store.folder))] * -(-_BATCH_SIZE // len(corpus.store)), 0)
-    endless = partial(Sampler(data.sizes(), 0, _BATCH_SIZE).rank_batches, Progress(), 10**6)
-    theirs = iter(DataLoader(data, batch_size=None, sampler=endless(), num_workers=1, collate_fn=tuple))
-    with from_workers(data, endless(), workers=1) as ours:
-        _, *turns = [(_cpu_ms(theirs), _cpu_ms(ours)) for _ in range(1 + timer.repeats)]
-    their_ms, our_ms = np.array(turns).T
-    figure = f"{spread(our_ms / their_ms)} x the CPU time"
-    show(f"{name} receiving a batch", figure, f"{np.median(our_ms):.2f} against {np.median(their_ms):.2f} ms")
-
-
-def _cpu_ms(batches: Iterator[Any]) -> float:
-    started = time.process_time()
-    for _ in range(_BATCHES):
-        next(batches)
-    return 1e3 * (time.process_time() - started) / _BATCHES
-
-
 _RANKS = (1, 2, 8)
 _DISTINCT_SCENES = 24
 _SCORED_SCENES = 3 * _BATCH_SIZE * max(_RANKS)
@@ -137,7 +150,12 @@ class _Job(NamedTuple):
     meeting_file: Path
 
 
-def scoring(name: str, corpus: Corpus, timer: Timer) -> None:
+def scoring(corpora: dict[str, Corpus], timer: Timer) -> None:
+    for name, corpus in corpora.items():
+        _scoring(name, corpus, timer)
+
+
+def _scoring(name: str, corpus: Corpus, timer: Timer) -> None:
     """Show what scoring and writing a scene costs rank 0, the busiest rank of eval.py.
 
     The ranks are real processes. The time is rank 0's CPU time, so they need not have a core each.

@@ -1,6 +1,9 @@
 """python -m benchmarks.gpu: checks each model on a GPU against the CPU, and prints its speed and memory there."""
 
 import argparse
+import itertools
+import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,21 +12,25 @@ import torch
 from torch import Tensor
 
 from benchmarks.models import Contestant, batches_of, peak_mb
-from benchmarks.timing import name_hardware, seconds
+from benchmarks.timing import name_hardware
 from data.scene import Scene
 from data.store import Store
+from data.store.writer import write_store
 from data.synthetic import Synthetic
 from evaluation.report import table
-from loader.batches import RankBatch
-from utils.devices import choose_device, without_tf32
+from loader.batches import RankBatch, share_cores
+from utils.devices import choose_device, chosen_kernels
+from utils.distributed import Ranks
 from utils.errors import UserError, run_script, some
+from utils.flags import at_least
 
 MODELS = {
     "av1": ["routecast", "routecast_joint", "routecast_large", "lanecast", "lanecast_large", "simpl", "hivt_64"],
     "av2": ["routecast", "routecast_joint", "routecast_large", "lanecast", "lanecast_large", "simpl", "emp_m", "qcnet"],
+    "nuscenes": ["routecast", "lanecast", "hivt_64"],
 }
-_FORMS = ("_joint", "_large")  # in a config's name, these follow the data set's
 _CHECKED_SCENES = 4
+_FORECAST_BATCHES = 4
 _WARM_UP_STEPS = 3  # a CUDA graph is warmed up, recorded, and only then replayed
 _AGENTS_THAT_MUST_AGREE = 0.9  # where two choices all but tie, rounding can pick the other one
 
@@ -41,13 +48,7 @@ class Gaps(NamedTuple):
 
 
 _ALLOWED = Gaps(forecast_m=0.01, loss=1e-3, gradient=0.02)
-_HEADER = ["model", "", "forecast", "loss", "gradient", "precision", "training", "inference", "memory"]
-
-
-def contestant(model: str, data_ver: str, device: torch.device, precision: str = "fp32") -> Contestant:
-    """Build a model, with the same weights on every device."""
-    form = next((form for form in _FORMS if model.endswith(form)), "")
-    return Contestant(model.removesuffix(form), data_ver + form, device, precision=precision)
+_HEADER = ["model", "", "forecast", "loss", "gradient", "precision", "training", "waiting", "memory", "inference"]
 
 
 def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> Outputs:
@@ -77,74 +78,82 @@ def gaps_between(found: Outputs, expected: Outputs) -> Gaps:
     )
 
 
-def speed_of(one: Contestant, scenes: list[Scene], compiled: bool) -> list[str]:
-    """Return the scenes a second of training and inference, and a step's memory. Only training is compiled."""
-    device = one.loader.device
-    batches = batches_of(scenes, len(scenes), device)
-    train, infer = partial(one.train, batches), partial(one.infer, batches)
+def speed_of(one: Contestant, store: Store, args: argparse.Namespace, workers: int) -> list[str]:
+    """Return the speed of training, its wait for data and its memory, and the speed of inference.
+
+    No batch is timed twice, so whatever a new shape costs is counted. Only training is compiled.
+    """
     try:
-        seconds(infer)
-        inference_s = seconds(infer)
-        if compiled:
-            one.step.compile()
-        memory_mb = peak_mb(train, device)
-        for _ in range(_WARM_UP_STEPS):
-            seconds(train)
-        training_s = seconds(train)
+        with one.fed(store, args.batch_size, workers) as batches:
+            first, *others = (batch.changed(inputs=None) for batch in itertools.islice(batches, 1 + _FORECAST_BATCHES))
+            one.infer([first])[0].cpu()
+            started = time.perf_counter()
+            one.infer(others)[-1].cpu()
+            inference = sum(map(len, others)) / (time.perf_counter() - started)
+            if args.compile:
+                one.step.compile()
+            memory_mb = peak_mb(partial(one.train, [next(batches)]), one.loader.device)
+            one.train_on(batches, args.steps)  # which also uses up the batches that were read ahead
+            training, waiting = one.train_on(batches, args.steps)
     except torch.OutOfMemoryError:
-        return ["", "", "too little: lower --batch_size"]
-    rates = [f"{len(scenes) / step_s:,.0f} a second" for step_s in (training_s, inference_s)]
-    return [*rates, f"{memory_mb:,.0f} MB"]
+        return ["", "", "too little: lower --batch_size", ""]
+    return [f"{training:,.0f} a second", f"{waiting:.0%}", f"{memory_mb:,.0f} MB", f"{inference:,.0f} a second"]
 
 
-def load_scenes(features_dir: Path | None, count: int) -> list[Scene]:
+def open_store(features_dir: Path | None, scratch: Path, count: int) -> Store:
+    """Open the val split, or write one of synthetic scenes."""
     if features_dir is None:
-        source = Synthetic(count, "val", "av2")
-        return [source.read(item) for item in source.items]
-    store = Store(features_dir / "val", whole_map=True)
+        write_store(Synthetic(count, "val", "av2"), scratch / "val")
+    store = Store((features_dir or scratch) / "val", whole_map=True)
     if store.data_ver not in MODELS:
-        raise UserError(f"{store.folder} holds {store.data_ver} features. Give those of {' or '.join(MODELS)}.")
-    return [store[index % len(store)] for index in range(count)]
+        raise UserError(f"{store.folder} holds {store.data_ver} features. Give those of {some(MODELS)}.")
+    return store
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
     add("--device", default="cuda", help="default: %(default)s")
-    add("--features_dir", type=Path, metavar="DIR", help="of Argoverse 1 or 2; default: synthetic scenes")
+    add("--features_dir", type=Path, metavar="DIR", help="of Argoverse or nuScenes; default: synthetic scenes")
     add("--models", nargs="+", metavar="NAME", help="default: all that read this data set")
-    add("--batch_size", type=int, default=32, help="of the timings; default: %(default)s")
+    add("--batch_size", type=at_least(1), default=32, help="of the timings; default: %(default)s")
+    add("--steps", type=at_least(1), default=30, help="that are timed, after as many others; default: %(default)s")
+    add("--workers", type=at_least(0), help="data workers; default: as in train.py")
     add("--compile", action="store_true", help="train as with train.py --compile, which takes minutes a model")
     return parser
 
 
-@without_tf32()
+@chosen_kernels()
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
-    if args.batch_size < 1:
-        raise UserError(f"--batch_size is {args.batch_size}. It must be at least 1.")
-    device = choose_device(args.device)
-    scenes = load_scenes(args.features_dir, args.batch_size)
-    data_ver, checked = scenes[0].data_ver, scenes[:_CHECKED_SCENES]
+    with tempfile.TemporaryDirectory() as scratch:
+        check_models(
+            args, choose_device(args.device), open_store(args.features_dir, Path(scratch), 4 * args.batch_size)
+        )
+
+
+def check_models(args: argparse.Namespace, device: torch.device, store: Store) -> None:
+    workers = share_cores(Ranks(device), args.workers)
+    data_ver, checked = store.data_ver, [store[index % len(store)] for index in range(_CHECKED_SCENES)]
     if unknown := set(args.models or ()) - set(MODELS[data_ver]):
         raise UserError(
             f"--models has {some(sorted(unknown))}. For {data_ver}, choose from {' '.join(MODELS[data_ver])}."
         )
-    print(f"PyTorch {torch.__version__} on {name_hardware(device)}; batches of {len(scenes)} {data_ver} scenes")
+    print(f"PyTorch {torch.__version__} on {name_hardware(device)}; {args.batch_size} {data_ver} scenes a step")
 
     rows, differing = [_HEADER], []
     for model in args.models or MODELS[data_ver]:
         print(f"checking {model}", flush=True)
         torch.compiler.reset()
-        expected = result_of(contestant(model, data_ver, torch.device("cpu")), checked)
-        gaps = gaps_between(result_of(contestant(model, data_ver, device), checked, args.compile), expected)
+        expected = result_of(Contestant(model, data_ver, torch.device("cpu")), checked)
+        gaps = gaps_between(result_of(Contestant(model, data_ver, device), checked, args.compile), expected)
         agrees = all(gap <= allowed for gap, allowed in zip(gaps, _ALLOWED, strict=True))
         if not agrees:
             differing.append(model)
         check = [model, "agrees" if agrees else "DIFFERS", f"{1e3 * gaps.forecast_m:.2f} mm"]
         check += [f"{gaps.loss:.0e}", f"{gaps.gradient:.0e}"]
         for precision in ("fp32", "bf16"):
-            speed = speed_of(contestant(model, data_ver, device, precision), scenes, args.compile)
+            speed = speed_of(Contestant(model, data_ver, device, precision=precision), store, args, workers)
             rows.append([*check, precision, *speed])
             check = [""] * len(check)
     print(f"\n{table(rows)}")

@@ -1,8 +1,11 @@
 """Benchmarks of the networks: their speed, memory and operator calls, against plain all-pairs SIMPL or against ours."""
 
+import itertools
+import math
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -17,6 +21,7 @@ from benchmarks.timing import Corpus, Timer, crowded, seconds, show, spread
 from data.batch import Batch
 from data.collate import batch_of
 from data.scene import Scene
+from data.store import Store
 from loader import Loader
 from loader.batches import Batches, Progress, RankBatch, Sampler
 from loader.predictor import run_network
@@ -27,10 +32,10 @@ from utils.tensors import to_device
 
 SCENES, TRAINING_BATCH = 6, 3
 PLAIN = "net.network=benchmarks.plain_simpl:PlainSimpl"
+_NARROW_SIMPL = "simpl net.chunk_pairs=0 net.d_embed=16 net.d_rpe=16"  # as on a GPU; its width changes no count
 _COUNTED = {
-    "routecast large": [],
-    "lanecast large": [],
-    "simpl": ["net.chunk_pairs=0", "net.d_embed=16", "net.d_rpe=16"],  # as on a GPU; its width changes no count
+    "av1": ["routecast_large", "lanecast_large", _NARROW_SIMPL, "hivt_64"],
+    "av2": ["routecast_large", "lanecast_large", _NARROW_SIMPL, "emp_m", "qcnet"],
 }
 
 
@@ -41,9 +46,9 @@ class Contestant:
         self, model: str, data_ver: str, device: torch.device, *settings: str, precision: str = "fp32"
     ) -> None:
         torch.manual_seed(0)
-        self.loader = Loader(
-            Namespace(adv_cfg_path=f"config.{model}_{data_ver}_cfg", set=settings), device, verbose=False
-        )
+        form = next((form for form in ("_joint", "_large") if model.endswith(form)), "")  # these follow the data set
+        config = f"config.{model.removesuffix(form)}_{data_ver}{form}_cfg"
+        self.loader = Loader(Namespace(adv_cfg_path=config, set=settings), device, verbose=False)
         self.net = self.loader.get_model()
         optimizer = self.loader.get_optimizer(self.net)
         self.step = Step(self.net, self.loader.get_loss_fn(), optimizer, Ranks(device), precision, 0)
@@ -56,10 +61,30 @@ class Contestant:
             forecasts.append(self.net.post_process(out)["agent_traj"])
         return forecasts
 
-    def train(self, batches: list[Batch]) -> None:
+    def train(self, batches: Iterable[Batch]) -> None:
         self.net.train()
         for batch in batches:
             self.step(RankBatch([[]], [1.0], 0, 0.0), [batch], 0)
+
+    @contextmanager
+    def fed(self, store: Store, size: int, workers: int) -> Iterator[Iterator[Batch]]:
+        """Yield endless batches of a store as train.py gets them: shuffled, augmented and on the device."""
+        vars(self.loader.args).update(features_dir=store.folder.parent, data_aug=True)
+        data = Batches([self.loader.get_split(store.folder.name, training=True)] * math.ceil(2 * size / len(store)), 0)
+        data.feed(self.net)
+        endless = Sampler(data.sizes(), 0, size).rank_batches(Progress(), 10**6)
+        with data.stream(endless, self.loader.device, workers) as stream:
+            yield (batch for _, (batch,) in stream)
+
+    def train_on(self, batches: Iterator[Batch], steps: int) -> tuple[float, float]:
+        """Take some steps. Returns the scenes a second, and the share of the time that went to waiting for them."""
+        started, waited_s, scenes = time.perf_counter(), 0.0, 0
+        for _ in range(steps):
+            asked, batch, given = time.perf_counter(), next(batches), time.perf_counter()
+            waited_s, scenes = waited_s + given - asked, scenes + len(batch)
+            self.train([batch])
+        float(self.step.optimizer.grad_norm)  # which waits for the device
+        return scenes / (time.perf_counter() - started), waited_s / (time.perf_counter() - started)
 
 
 def batches_of(scenes: list[Scene], size: int, device: torch.device, agents: str = "all") -> list[Batch]:
@@ -126,24 +151,15 @@ def options(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> N
 def stalls(corpora: dict[str, Corpus], timer: Timer, device: torch.device) -> None:
     """Count operator calls on the path that a GPU takes, and time how long training waits for data."""
     for name, corpus in corpora.items():
-        for label, settings in _COUNTED.items():
-            model, _, size = label.partition(" ")
-            loader = Contestant(model, f"{name}_{size}" if size else name, device, *settings).loader
-            few, many = (count_operators(loader, batches_of(some_scenes(corpus, n), n, device)[0]) for n in (4, 32))
-            detail = f"{few.calls} at batch 4; {many.update_calls} in the update; {len(many.host_waits)} host waits"
-            show(f"{name} {label} operator calls a step", f"{many.calls} at batch 32", detail)
+        batch = batch_of(some_scenes(replace(corpus, store=corpus.store.view(whole_map=True)), 2))
+        for model, *settings in map(str.split, _COUNTED[name]):
+            count = count_operators(Contestant(model, name, device, *settings).loader, batch)
+            detail = f"{count.update_calls} in the update; {len(count.host_waits)} host waits"
+            show(f"{name} {model}, a training step", f"{count.calls} operator calls", detail)
         contestant = Contestant("lanecast", name, device)
-        vars(contestant.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
-        data = Batches([contestant.loader.get_split("val", training=True)] * -(-32 // len(corpus.store)), 0)
-        with data.stream(Sampler(data.sizes(), 0, 32).rank_batches(Progress(), 10**6), device, workers=1) as stream:
-            waited, worked = np.zeros((2, timer.repeats + 1))
-            for number in range(10 * len(waited)):
-                asked, (rank_batch, batches), given = time.perf_counter(), next(stream), time.perf_counter()
-                float(contestant.step(rank_batch, batches, number).grad_norm)
-                waited[number // 10] += given - asked
-                worked[number // 10] += time.perf_counter() - given
-        share = 100 * (waited / worked)[1:]
-        show(f"{name} lanecast wait for data", f"{spread(share)} % of the step")
+        with contestant.fed(corpus.store, 32, workers=1) as batches:
+            _, *shares = [contestant.train_on(batches, 10)[1] for _ in range(1 + timer.repeats)]
+        show(f"{name} lanecast wait for data", f"{spread(100 * np.array(shares))} % of the step")
 
 
 def sizes(timer: Timer, device: torch.device) -> None:
@@ -215,11 +231,8 @@ def _compiled_training(name: str, corpus: Corpus, timer: Timer, device: torch.de
     eager, compiled = Contestant("routecast", name, device), Contestant("routecast", name, device)
     compiled.step.compile()
     size = compiled.loader.config.recipe["scenes_a_step"]
-    vars(compiled.loader.args).update(features_dir=corpus.store.folder.parent, data_aug=True)
-    copies = -(-_TIMED_STEPS * size // len(corpus.store))
-    data = Batches([compiled.loader.get_split("val", training=True)] * copies, 0)
-    with data.stream(Sampler(data.sizes(), 0, size).rank_batches(Progress(), 1), device, workers=0) as stream:
-        epoch = [batch for _, (batch,) in stream]
+    with compiled.fed(corpus.store, size, workers=0) as batches:
+        epoch = list(itertools.islice(batches, max(_TIMED_STEPS, len(corpus.store) // size)))
 
     counters.clear()
     started = time.perf_counter()
@@ -244,7 +257,7 @@ def _compiled_inference(name: str, corpus: Corpus, timer: Timer, device: torch.d
 # --- Operator calls, whose count shows a loop over scenes, or a wait, without a GPU ---
 
 
-_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal")
+_WAITING = ("_local_scalar_dense", "nonzero", "masked_select", "unique", "is_nonzero", "equal", "bincount")
 _NO_WORK = ("empty", "new_empty", "_unsafe_view")
 
 
@@ -270,16 +283,31 @@ class OperatorCount(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+class _HostReads(TorchFunctionMode):
+    """Adds to `waits` the two ways of reading a tensor that call no operator on a CPU."""
+
+    def __init__(self, waits: list[str]) -> None:
+        super().__init__()
+        self.waits = waits
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.waits += [func.__name__] * (func in (torch.Tensor.tolist, torch.Tensor.numpy))
+        return func(*args, **kwargs or {})
+
+
 def count_operators(loader: Loader, batch: Batch) -> OperatorCount:
     """Count the operators of one training step, on the path that a GPU takes."""
-    model, batch = loader.get_model(), to_device(batch, loader.device)
+    model = loader.get_model()
     step = Step(model, loader.get_loss_fn(), loader.get_optimizer(model), Ranks(loader.device), "fp32", 0)
     rank_batch = RankBatch([list(range(len(batch)))], [1.0], 0, 0.0)
     with as_on_a_gpu():
+        if build := model.host_builder():  # as a data worker does
+            batch = batch.changed(inputs=build(to_device(batch, "cpu")))
+        batch = to_device(batch, loader.device)
         step(rank_batch, [batch], 0)  # the first step also creates the optimiser's state
         with OperatorCount() as backward:
             step(rank_batch, [batch], 1, update=False)
-        with OperatorCount() as count:
+        with OperatorCount() as count, _HostReads(count.host_waits):
             step(rank_batch, [batch], 1)
     count.update_calls = count.calls - backward.calls
     return count

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from data.road_map import Link, Part, RoadMap
-from data.stack import Setting, Stack, window
+from data.scene import SERIES
+from data.stack import Setting, Stack
 from data.vocabulary import OTHER_SIDE, other_side
 
 Move = Callable[[np.ndarray, np.ndarray], object]  # changes points, [rows, n] as x + iy, given each row's scene
@@ -66,7 +67,31 @@ def mirror(stack: Stack, chosen: np.ndarray) -> Stack:
 
 def shift_time(stack: Stack, steps: np.ndarray) -> Stack:
     """Move each present some `steps` later, [scenes], or earlier. The steps that this uncovers are not valid."""
-    return window(stack, possible_shifts(stack, steps), stack.spec) if steps.any() else stack
+    series = [values for name in SERIES if (values := getattr(stack.tracks, name)) is not None]
+    for scene, shift in enumerate(possible_shifts(stack, steps).tolist()):
+        if not shift:
+            continue
+        own, agents = stack.settings[scene], stack.agents.slices[scene]
+        for values in series:
+            _shift(values[agents], shift)
+        if stack.lanes.signal is not None:
+            _shift(stack.lanes.signal[stack.pieces.slices[scene]], shift)
+        if stack.timestamps_s is not None:
+            _shift(stack.timestamps_s[scene, None], shift, np.nan)
+        if own.map is not None:
+            signals = replace(own.map.signals, state=_shift(own.map.signals.state.copy(), shift))
+            stack.settings[scene] = own._replace(map=replace(own.map, signals=signals))
+    return stack
+
+
+def _shift(values: np.ndarray, shift: int, fill: float = 0) -> np.ndarray:
+    """Shift the steps of [rows, steps, ...] in place: as one run of bytes, and then without what crossed rows."""
+    if values.size:
+        content, size = values.data.cast("B"), shift * values.nbytes // (len(values) * values.shape[1])
+        new, old = (np.s_[:-size], np.s_[size:]) if shift > 0 else (np.s_[-size:], np.s_[:size])
+        content[new] = content[old]
+        values[:, np.s_[-shift:] if shift > 0 else np.s_[:-shift]] = fill
+    return values
 
 
 def possible_shifts(stack: Stack, steps: np.ndarray) -> np.ndarray:

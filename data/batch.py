@@ -73,6 +73,7 @@ class Batch:
     lane_signal: Tensor | None = field(default=None, kw_only=True)  # [scenes, pieces]: the last `Signal` seen
     lane_element: Tensor | None = field(default=None, kw_only=True)  # [scenes, pieces]: a row of `map`'s elements
     extras: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    inputs: Any = field(default=None, kw_only=True)  # the network's, if a data worker has built them
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -24,6 +24,9 @@ class Runs:
         self.first = self.counts.cumsum() - self.counts  # [scenes]: each one's first row
         self.slices = list(map(slice, self.first.tolist(), (self.first + self.counts).tolist()))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runs, (self.counts.tolist(),)
+
     @cached_property
     def scene(self) -> np.ndarray:
         """The scene of each row."""
@@ -155,16 +158,11 @@ def joined_times(timestamps_s: Sequence[np.ndarray | None], spec: Spec) -> np.nd
 Steps = slice | np.ndarray
 
 
-def window(stack: Stack, first: int | np.ndarray, spec: Spec, known_steps: int | None = None) -> Stack:
-    """Cut `spec.steps` steps from step `first` on, which may be one for each scene.
-
-    A step outside the scenes, or after their first `known_steps`, is not valid.
-    """
-    first = first + np.zeros(len(stack), int)
-    start = np.minimum(np.maximum(-first, 0), spec.steps)
-    stop = np.maximum(np.minimum((known_steps or stack.spec.steps) - first, spec.steps), start)
-    new, old = (list(map(slice, (start + shift).tolist(), (stop + shift).tolist())) for shift in (0, first))
-    return with_steps(stack, spec, new, old)
+def window(stack: Stack, first: int, spec: Spec, known_steps: int | None = None) -> Stack:
+    """Cut `spec.steps` steps from step `first` on. Any outside the scenes or their first `known_steps` is not valid."""
+    start = min(max(-first, 0), spec.steps)
+    stop = max(min((known_steps or stack.spec.steps) - first, spec.steps), start)
+    return with_steps(stack, spec, [slice(start, stop)] * len(stack), [slice(start + first, stop + first)] * len(stack))
 
 
 def with_steps(stack: Stack, spec: Spec, new: Sequence[Steps], old: Sequence[Steps]) -> Stack:

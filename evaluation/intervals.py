@@ -100,13 +100,12 @@ def bootstrap_each(by_label: Mapping[str, Totals], groups: Groups) -> dict[str, 
 
 def resampled_means(totals: Sequence[tuple[np.ndarray, np.ndarray]], groups: Groups) -> np.ndarray:
     """Return each metric's mean in each resample, from its sums and counts, [scenes]: [resamples, metrics]."""
-    sums, counts = (np.array(part, np.float64) for part in zip(*totals, strict=True))  # [metrics, scenes]
-    means = []
-    for some_draws in _draws(sums.shape[1], groups):
-        times = some_draws.astype(np.float64)  # [draws, scenes]
-        with np.errstate(invalid="ignore"):  # a draw may miss a rare kind of agent
-            means.append(times @ sums.T / (times @ counts.T))
-    return np.concatenate(means)
+    columns = {id(one): np.asarray(one, np.float64) for total in totals for one in total}  # counts are often shared
+    draws = (times.astype(np.float64) for times in _draws(len(totals[0][0]), groups))
+    drawn = np.concatenate([[times @ column for column in columns.values()] for times in draws], 1)
+    by_column = dict(zip(columns, drawn, strict=True))
+    with np.errstate(invalid="ignore"):  # a draw may miss a rare kind of agent
+        return np.stack([by_column[id(sums)] / by_column[id(counts)] for sums, counts in totals], 1)
 
 
 def interval(value: float, drawn: np.ndarray, counts: np.ndarray, groups: Groups) -> tuple[float, float]:

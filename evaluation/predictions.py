@@ -4,8 +4,6 @@ Ours have the columns of an Argoverse 2 submission. A file's paths wait on disk 
 size and order needs little memory.
 """
 
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +21,7 @@ from data.vocabulary import Horizon, Kind, Role
 from evaluation.forecast import FOCAL, Forecast
 from evaluation.truth import Truth
 from utils.errors import UserError, some
-from utils.files import atomic
+from utils.files import Spool, atomic
 
 # --- Reading any file of paths, one a row ---
 
@@ -42,28 +40,6 @@ class Chunk(NamedTuple):
     xy: np.ndarray  # [rows, steps, 2]
 
 
-class _Spool:
-    """Bytes that wait in a temporary file."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def append(self, content: bytes) -> None:
-        try:
-            while content:  # a disk that is filling up takes only a part
-                content = content[self._file.write(content) :]
-        except OSError as error:
-            raise UserError(
-                f"its paths cannot be put in the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
-                "Free some space there, or name another folder in TMPDIR."
-            ) from error
-
-    def read(self, start: int, size: int) -> bytes:
-        self._file.seek(start)
-        return self._file.read(size)
-
-
 class PathTable:
     """An open file of paths, by scene. `columns` names a Parquet file's x and y, then its probability if it has one.
 
@@ -72,7 +48,7 @@ class PathTable:
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path, self.steps = path, 0
-        self._spool = _Spool()
+        self._spool = Spool()
         self.metadata: dict[bytes, bytes] = {}  # of a Parquet file
         self.scenes: dict[str, int] = {}
         tracks: dict[str, int] = {}
@@ -191,7 +167,7 @@ _SCHEMA = pa.schema(
     + [(name, pa.list_(pa.float64())) for name in COLUMNS[:2]],
     {VERSION_KEY: str(VERSION)},
 )
-_GROUP_ROWS = 1024
+_GROUP_ROWS = 4096  # that wait to be written. A Parquet writer keeps some kilobytes for each group
 _SUM_TOLERANCE = 0.01  # wide enough for probabilities that were rounded
 # What our own files say of themselves, in Parquet's metadata. Each key is optional.
 _JOINT, _DATA_SET, _OBS_LEN = b"lanecast_joint", b"lanecast_data_set", b"lanecast_obs_len"

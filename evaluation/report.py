@@ -49,6 +49,7 @@ _BREAK_DOWN_METRICS = ["minade_k", "minfde_k", "mr_k", "brier_fde_k", "off_road"
 _BREAK_DOWNS = {"kind": [kind.name.lower() for kind in Kind], "manoeuvre": MANOEUVRES}
 _BY_QUARTILE = {"speed": "speed_m_s", "crowding": "neighbours", "cv_error": "cv_error_m"}
 _WORST_SCENES = 10
+_ROWS_AT_ONCE = 2048  # that are written to a file, which bounds the memory
 
 
 def build_report(
@@ -70,6 +71,7 @@ def build_report(
     for column, chosen in _break_downs(scores).items():
         parts = {label: scores.totals(agents, _BREAK_DOWN_METRICS) for label, agents in chosen.items()}
         report[f"by_{column}"] = bootstrap_each({label: totals for label, totals in parts.items() if totals}, groups)
+        del parts  # before the next are made
     report["compared"] = {
         label: {"metrics": estimates(other, groups), "difference": differences(scores, other, groups)}
         for label, other in others.items()
@@ -167,25 +169,26 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     counts = {name: report[name] for name in ("scenes", "agents", "k", "seen") if name in report}
     write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
-    rows = agent_rows(scores)
-    rows[ID_COLUMNS] = rows[ID_COLUMNS].map(as_text)
-    with atomic(folder / "scenes.csv") as scratch:
-        rows.to_csv(scratch, index=False, lineterminator="\r\n")
+    with atomic(folder / "scenes.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(1, len(scores.track_ids)), _ROWS_AT_ONCE):
+            rows = agent_rows(scores, slice(start, start + _ROWS_AT_ONCE))
+            rows[ID_COLUMNS] = rows[ID_COLUMNS].map(as_text)
+            rows.to_csv(file, header=not start, index=False, lineterminator="\r\n")
 
 
 ID_COLUMNS = ["scenario_id", "track_id"]
 
 
-def agent_rows(scores: Scores) -> pd.DataFrame:
-    """Return the table of scenes.csv, with one row a scored agent."""
+def agent_rows(scores: Scores, rows: slice = slice(None)) -> pd.DataFrame:
+    """Return some rows of scenes.csv, which has one a scored agent."""
     labels = {"scene": scores.scene_ids, "kind": _BREAK_DOWNS["kind"], "role": [role.name.lower() for role in Role]}
     facts = {
-        name: np.array(own, object)[scores.column(name).astype(int)]
+        name: [own[number] for number in scores.column(name)[rows].astype(int)]
         for name, own in (labels | {"manoeuvre": MANOEUVRES}).items()
     }
     numbers = [*scores.names, *(name for name in CIRCUMSTANCES if np.isfinite(scores.column(name)).any())]
-    ids = dict(zip(ID_COLUMNS, (facts.pop("scene"), scores.track_ids), strict=True))
-    return pd.DataFrame(ids | facts | {name: scores.column(name) for name in numbers})
+    ids = dict(zip(ID_COLUMNS, (facts.pop("scene"), scores.track_ids[rows]), strict=True))
+    return pd.DataFrame(ids | facts | {name: scores.column(name)[rows].copy() for name in numbers})
 
 
 def read_agent_rows(path: Path) -> pd.DataFrame:
@@ -221,16 +224,16 @@ class SceneTotals:
         return SceneTotals(self.scene_ids[order], totals, futures, groups)
 
 
-def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Mapping[str, int], groups: Groups) -> None:
+def write_totals(path: Path, scene_ids: list[str], totals: Totals, futures: Sequence[int], groups: Groups) -> None:
     """Write each scene's sums and counts. `futures` has each scene's `future_checksum`."""
-    columns = {"scenario_id": scene_ids, "future_checksum": [futures[scene] for scene in scene_ids]}
+    columns = {"scenario_id": scene_ids, "future_checksum": np.array(futures, np.int64)}
     grouping = {} if groups is None else {"group": groups}
     table = pa.table(columns | grouping, metadata={_VERSION_KEY: str(TOTALS_VERSION)})
     for name, (sums, counts) in totals.items():
         table = table.append_column(_SUM + name, pa.array(sums))
         table = table.append_column(_COUNT + name, pa.array(counts))
     with atomic(path) as scratch:
-        pq.write_table(table, scratch)
+        pq.write_table(table, scratch, _ROWS_AT_ONCE)
 
 
 def read_totals(path: Path) -> SceneTotals:

@@ -121,6 +121,7 @@ class ResultsFolder:
             for label, other in others.items():
                 totals |= {variant_key(label, name): total for name, total in other.headline().items()}
             write_totals(self.folder / TOTALS_FILE, scores.scene_ids, totals, accumulated.future_checksums, groups)
+            del totals
             write_report(self.folder, report, scores)
             print(f"\n{format_report(report)}\n")
 

@@ -1,9 +1,10 @@
 """Scoring a stream of forecasts. Only the metrics' rows are kept: a few numbers an agent."""
 
 import math
+import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -14,12 +15,15 @@ from evaluation.forecast import Forecast
 from evaluation.metrics.base import MISS_M, AgentMetric, Metric, Resampler, Rules
 from evaluation.truth import CIRCUMSTANCES, MANOEUVRES, Truth, circumstances, future_checksum, manoeuvre
 from utils.errors import UserError, some
+from utils.files import Spool
 from utils.trust import resolve_subclass
 
 Totals = dict[str, tuple[np.ndarray, np.ndarray]]  # for each metric, every scene's sum and count
+LazyColumns = Iterator[tuple[str, tuple[np.ndarray, np.ndarray]]]  # one at a time: a name, its values and their scenes
 # What stands beside the metrics in scenes.csv and metrics.json, and in a run's history.
 _RESERVED = ("scene", "kind", "role", "manoeuvre", "headline", "scenes", "agents", "k", "seen", *CIRCUMSTANCES)
 _RESERVED_IN_HISTORY = ("loss", "epoch", "step", "best")
+_AGENTS_IN_MEMORY = 4096  # the rows of earlier ones wait on disk
 
 
 class SceneRows(NamedTuple):
@@ -65,7 +69,13 @@ class Scores:
         self.track_ids: list[str] = []  # one a scored agent
         self.unlabelled: list[str] = []  # scenes with no future
         self.not_finite: list[str] = []  # scenes whose forecasts could not be scored
-        self._by_agent: dict[str, array] = defaultdict(partial(array, "d"))
+        self._latest: dict[str, array] = defaultdict(
+            partial(array, "d")
+        )  # the columns of the agents from `_spooled` on
+        self._spool, self._spooled = Spool(), 0
+        self._spans: dict[str, list[tuple[int, int, int]]] = defaultdict(
+            list
+        )  # a first agent, byte and byte count each
         # For each other metric's number and column: its values, and the scene of each.
         self._by_metric: dict[tuple[int, str], tuple[array, array]] = defaultdict(lambda: (array("d"), array("i")))
 
@@ -120,24 +130,32 @@ class Scores:
             (self.unlabelled if rows.status == "unlabelled" else self.not_finite).append(rows.scene_id)
             return
         scene = len(self.scene_ids)
+        if len(self.track_ids) - self._spooled >= _AGENTS_IN_MEMORY:
+            for name, column in self._latest.items():
+                self._spans[name].append((self._spooled, self._spool.append(column.tobytes()), 8 * len(column)))
+            self._latest.clear()
+            self._spooled = len(self.track_ids)
         for name, values in (rows.by_agent | {"scene": [scene] * len(rows.track_ids)}).items():
-            column = self._by_agent[name]
-            column.fromlist([math.nan] * (len(self.track_ids) - len(column)) + values)  # earlier agents may lack it
+            lacking = len(self.track_ids) - self._spooled - len(self._latest[name])  # earlier agents may have none
+            self._latest[name].fromlist([math.nan] * lacking + values)
         for number, columns in rows.by_metric.items():
             for name, values in columns.items():
                 column, scene_of_row = self._by_metric[number, name]
                 column.fromlist(values)
                 scene_of_row.fromlist([scene] * len(values))
-        self.scene_ids.append(rows.scene_id)
-        self.track_ids += rows.track_ids
+        self.scene_ids.append(sys.intern(str(rows.scene_id)))  # one copy of each text, however often it comes
+        self.track_ids += map(sys.intern, map(str, rows.track_ids))
 
     def add(self, truth: Truth, forecast: Forecast) -> None:
         self.keep(self.rows(truth, forecast))
 
     def column(self, name: str) -> np.ndarray:
         """Return one value a scored agent, or NaN: a metric, or a fact such as `scene`, `kind` or `speed_m_s`."""
-        values = np.array(self._by_agent.get(name, ()), np.float64)
-        return np.append(values, np.full(len(self.track_ids) - len(values), np.nan))
+        values = np.full(len(self.track_ids), np.nan)
+        parts = [(first, np.frombuffer(self._spool.read(*span))) for first, *span in self._spans.get(name, ())]
+        for first, part in (*parts, (self._spooled, np.array(self._latest.get(name, ())))):
+            values[first : first + len(part)] = part
+        return values
 
     @property
     def names(self) -> list[str]:
@@ -158,14 +176,14 @@ class Scores:
         return totals
 
     def resampler(self, metric: Metric) -> Resampler:
-        columns = self._headline_rows(metric)
+        columns = dict(self._headline_rows(metric))
         rows = {name: values for name, (values, _) in columns.items()}
         return metric.resampler(rows, {name: scene for name, (_, scene) in columns.items()})
 
     def notes(self) -> list[str]:
         notes = []
-        for metric in self.metrics:
-            notes += metric.notes({name: values for name, (values, _) in self._headline_rows(metric).items()})
+        for metric in (one for one in self.metrics if type(one).notes is not Metric.notes):
+            notes += metric.notes({name: values for name, (values, _) in self._headline_rows(metric)})
         return notes
 
     def values(self) -> dict[str, float]:
@@ -189,24 +207,24 @@ class Scores:
         errors = found[0] / np.maximum(found[1], 1)
         return {self.scene_ids[i]: float(errors[i]) for i in np.argsort(-errors, kind="stable")[:count]}
 
-    def _headline_rows(self, metric: Metric) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Return each column of a metric, and the scene of each of its rows."""
+    def _headline_rows(self, metric: Metric) -> LazyColumns:
         if not isinstance(metric, AgentMetric):
             own = {name: kept for (number, name), kept in self._by_metric.items() if self.metrics[number] is metric}
-            return {name: (np.array(values), np.array(scene, int)) for name, (values, scene) in own.items()}
+            return ((name, (np.array(values), np.array(scene, int))) for name, (values, scene) in own.items())
         return self._agent_rows(self.column("headline") > 0, metric.names)
 
-    def _agent_rows(self, chosen: np.ndarray, names: Sequence[str]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _agent_rows(self, chosen: np.ndarray, names: Sequence[str]) -> LazyColumns:
         scene = self.column("scene").astype(int)[chosen]
-        return {name: (self.column(name)[chosen], scene) for name in names}
+        return ((name, (self.column(name)[chosen], scene)) for name in names)
 
-    def _totals(self, columns: dict[str, tuple[np.ndarray, np.ndarray]]) -> Totals:
-        totals, scenes = {}, len(self.scene_ids)
-        for name, (values, scene) in columns.items():
+    def _totals(self, columns: LazyColumns) -> Totals:
+        totals, scenes, counts = {}, len(self.scene_ids), np.zeros(0, int)
+        for name, (values, scene) in columns:
             known = np.isfinite(values)
             if known.any():
-                sums = np.bincount(scene[known], values[known], scenes)
-                totals[name] = sums, np.bincount(scene[known], minlength=scenes)
+                own_counts = np.bincount(scene[known], minlength=scenes)
+                counts = counts if np.array_equal(counts, own_counts) else own_counts  # most metrics share theirs
+                totals[name] = np.bincount(scene[known], values[known], scenes), counts
         return totals
 
 
@@ -275,7 +293,7 @@ class ScoreAccumulator:
         self.by_variant: dict[str, Scores] = defaultdict(new_scores)
         self.labelled, self._focal_fallback = new_scores is not None, focal_fallback
         self.losses, self.evaluated = Means(), Means()
-        self.future_checksums: dict[str, int] = {}  # by scene
+        self.future_checksums = array("q")  # of the scenes that are scored
         self.without_forecast: list[str] = []  # each "scene/track"
         self._agents_asked, self._most_modes, self._any_joint = 0, 0, False
 
@@ -290,7 +308,8 @@ class ScoreAccumulator:
         forecast, predicted = scene.forecast, set(scene.forecast.track_ids)
         for label, rows in scene.rows.items():
             self.by_variant[label].keep(rows)
-        self.future_checksums[forecast.scene_id] = scene.future_checksum
+        if MAIN in scene.rows and scene.rows[MAIN].status == "scored":
+            self.future_checksums.append(scene.future_checksum)
         self.without_forecast += [f"{forecast.scene_id}/{track}" for track in scene.asked if track not in predicted]
         self._agents_asked += len(scene.asked)
         self._most_modes = max(self._most_modes, forecast.prob.shape[1])

@@ -1,6 +1,6 @@
 """The scenes that an evaluation covers, with their truths, and the forecasts that prediction files hold for them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,7 +57,7 @@ class Split:
         self.left_out: dict[str, list[str]] = {}
         self.seen = 0  # how many of the scenes the model has trained on
         if store:
-            self.scene_ids = dict.fromkeys(store.positions)
+            self.scene_ids: Collection[str] = store.positions
             self.notes += store.gaps
             if self.labels:
                 self.match(self.labels)

@@ -22,7 +22,7 @@ import numpy as np
 import torch
 from joblib import cpu_count
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from data.augment import Draws
 from data.batch import Batch
@@ -31,6 +31,8 @@ from data.dataset import SceneDataset
 from data.spec import Spec
 from data.store import Store
 from loader.prefetch import CudaFetcher
+from models.base import Forecaster
+from utils.devices import as_on_a_gpu, counts_as_a_gpu
 from utils.distributed import STOP_SIGNALS, Ranks
 from utils.errors import UserError
 from utils.processes import keep_freed_memory
@@ -214,11 +216,13 @@ def scene_store(dataset: Any) -> Store | None:
     if not isinstance(store, Store):
         return None
     batch = example_batch(dataset)
-    return store if isinstance(batch, Batch) and batch.ids[0] in store.positions else None
+    return store if isinstance(batch, Batch) and batch.ids[0] in store.column("id") else None
 
 
 class Batches(Dataset[Any]):
     """One or more data sets end to end. Indexed by a `RankBatch`, it reads and collates those scenes."""
+
+    host_builder: Callable[[Batch], Any] | None = None  # that of a network on a GPU, whose inputs join the batches
 
     def __init__(self, datasets: Sequence[Any], seed: int) -> None:
         self.datasets, self.seed = datasets, seed
@@ -238,15 +242,25 @@ class Batches(Dataset[Any]):
 
     def __getitem__(self, rank_batch: RankBatch) -> Any:
         try:
-            return self.read(rank_batch)
+            return self.read(rank_batch, to_send=get_worker_info() is not None)
         except UserError as error:
             return error  # raised in a worker, it would come back buried in a traceback
 
-    def read(self, rank_batch: RankBatch) -> tuple[Any, ...]:
+    def read(self, rank_batch: RankBatch, to_send: bool = False) -> tuple[Any, ...]:
         """Return the `rank_batch` with a collated batch for each of its micro-batches."""
-        return rank_batch, [self._collated(part, rank_batch.epoch) for part in rank_batch.micro_batches]
+        to_send &= self.host_builder is None
+        batches = [self._collated(part, rank_batch.epoch, to_send) for part in rank_batch.micro_batches]
+        if self.host_builder:
+            with as_on_a_gpu():
+                batches = [batch.changed(inputs=self.host_builder(batch)) for batch in batches]
+        return rank_batch, batches
 
-    def _collated(self, indices: list[int], epoch: int) -> Any:
+    def feed(self, net: Any) -> None:
+        """Have the batches bring the inputs of a network that trains on a GPU, if it can build them on the host."""
+        if isinstance(net, Forecaster) and counts_as_a_gpu(torch.empty(0, device=net.device)):
+            self.host_builder = net.host_builder()
+
+    def _collated(self, indices: list[int], epoch: int, to_send: bool) -> Any:
         parts = np.searchsorted(self._starts, indices, "right") - 1
         datasets, within = [self.datasets[part] for part in parts], indices - self._starts[parts]
         if not self.thread_safe:
@@ -260,12 +274,13 @@ class Batches(Dataset[Any]):
             is_its = np.array([one is dataset for one in datasets])
             draws = Draws([self.seed, epoch], np.array(indices)[is_its])
             groups.append(dataset.samples(dataset.store.read(within[is_its].tolist()), draws))
-        return self.collate(*groups)
+        return self.collate(*groups, to_send=to_send)
 
-    def collate(self, *groups: Samples) -> Any:
+    def collate(self, *groups: Samples, to_send: bool) -> Any:
         """Collate samples. They stay in their stack, unless there are several or the `collate_fn` is a user's."""
         collate_fn = self.datasets[0].collate_fn
-        return collate_fn(groups[0] if collate_fn is collate and len(groups) == 1 else list(itertools.chain(*groups)))
+        samples = groups[0] if collate_fn is collate and len(groups) == 1 else list(itertools.chain(*groups))
+        return collate(samples, to_send) if collate_fn is collate else collate_fn(samples)
 
     @contextmanager
     def stream(self, rank_batches: Iterable[RankBatch], device: torch.device, workers: int) -> Iterator[Iterator[Any]]:
@@ -350,15 +365,17 @@ _ALIGNMENT = 64  # bytes, as for any new tensor
 
 
 class Parcel(NamedTuple):
-    pickled: bytes  # everything but the values of tensors and arrays
+    pickled: bytes  # everything but the tensors' values
     block: Tensor | np.ndarray  # those, as bytes: in shared memory, or if that is full, in a plain array
     spans: list[slice]  # where each one's lie in the block
 
 
 class _Packer(pickle.Pickler):
-    """Pickles a tensor as NumPy does an array, so that its bytes go to the `buffer_callback`."""
+    """Sends the bytes of a tensor to the `buffer_callback`. Nothing that is unpickled keeps a view of them."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return value.__reduce__()  # with its bytes inside
         if not _is_plain_tensor(value):
             return NotImplemented
         content = value.contiguous().as_strided([value.numel()], [1]).view(torch.uint8).numpy()
@@ -366,7 +383,7 @@ class _Packer(pickle.Pickler):
 
 
 def _tensor_in(content: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.frombuffer(content, dtype=dtype).view(shape)  # with a storage of its own, which ties it to no other
+    return torch.frombuffer(content, dtype=dtype).view(shape).clone()
 
 
 def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
@@ -390,7 +407,7 @@ def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
 def unpack(parcel: Parcel, blocks: deque[Any]) -> Any:
     """Copy an item out of its block. The latest `blocks` are kept, so that PyTorch need not map them again."""
     blocks.append(parcel.block)
-    content = np.asarray(parcel.block).copy()
+    content = np.asarray(parcel.block)
     return pickle.loads(parcel.pickled, buffers=[content[span] for span in parcel.spans])
 
 

@@ -23,7 +23,7 @@ from data.vocabulary import Horizon, Sketch
 from evaluation.forecast import Forecast, Rows, split_scenes, target_rows
 from loader.loader import Loader
 from models.base import makes_forecasts, with_future
-from utils.devices import choose_device, without_tf32
+from utils.devices import choose_device, chosen_kernels
 from utils.errors import UserError, nearest
 from utils.tensors import to_device
 
@@ -150,7 +150,7 @@ class Predictor:
         paths[rows] = torch.tensor(xy - batch.origin[0].numpy(), dtype=torch.float32, device=device)
         valid = paths.isfinite().all(3).cummin(2).values
         paths = torch.where(valid[..., None], paths, 0.0)
-        with without_tf32():
+        with chosen_kernels():
             out = run_network(self.net, batch, device, "fp32")
             columns = [self.net.log_likelihood(out, paths[:, path], valid[:, path]) for path in range(shape[1])]
         return torch.stack(columns, 1)[rows].double().cpu().numpy()
@@ -164,7 +164,7 @@ class Predictor:
         asked = _asked(batch)
         if track_id not in asked:
             raise UserError(f"scene {scene.id} has no track {track_id} that is seen now. {nearest(track_id, asked)}")
-        with without_tf32():
+        with chosen_kernels():
             return self.net.sketch(batch, asked.index(track_id))
 
     def _batch(self, scenes: Sequence[Scene], agents: Agents) -> Batch:
@@ -241,7 +241,7 @@ def run_network(net: Any, batch: Any, device: torch.device, precision: str, for_
     No forecast may be taken from a pass `for_loss`, since a network that `reads_future` is then given it.
     """
     with _quickest_mode(net, device):
-        with without_tf32():
+        with chosen_kernels():
             inputs = net.pre_process(batch)
         with autocast(device, precision):
             return net(inputs, *with_future(net, batch)) if for_loss else net(inputs)
@@ -268,7 +268,7 @@ class Pipeline(nn.Module):
     def forward(self, batch: Batch) -> Rows:
         """Forecast the batch's targets, or those of them that the network offers. The batch must hold no future."""
         batch = to_device(batch, self.device) if self.device else batch
-        with without_tf32():
+        with chosen_kernels():
             out = run_network(self.net, batch, batch.origin.device, self.precision)
             return forecast_rows(self.net, self.net.post_process(out), batch)
 

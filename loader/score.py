@@ -99,7 +99,7 @@ class SplitBatches(Batches):
     def take(self, indices: list[int]) -> SplitBatch:
         return self.read(RankBatch([indices], [1.0], 0, 0.0))
 
-    def read(self, rank_batch: RankBatch) -> SplitBatch:
+    def read(self, rank_batch: RankBatch, to_send: bool = False) -> SplitBatch:
         dataset, (indices,) = self.datasets[0], rank_batch.micro_batches
         if self._store is None:
             _, (past,) = self._pasts.read(rank_batch)
@@ -109,8 +109,8 @@ class SplitBatches(Batches):
             return SplitBatch(blank_future(past), labelled, indices, None)
         stack = (self._store if self._store.whole_map else dataset.store).read(indices)
         given = stack if dataset.store.whole_map else stack.without_map()
-        past = self.collate(dataset.samples(without_future(given)))
-        labelled = self.collate(dataset.samples(given)) if self._with_labels else None
+        past = self.collate(dataset.samples(without_future(given)), to_send=to_send)
+        labelled = self.collate(dataset.samples(given), to_send=to_send) if self._with_labels else None
         return SplitBatch(
             past, labelled, indices, SceneList(list(stack if self._store.whole_map else stack.without_map()))
         )
@@ -119,9 +119,9 @@ class SplitBatches(Batches):
     def of_rank(self, ranks: Ranks, batch_size: int, workers: int) -> Iterator[Iterator[SplitBatch | None]]:
         """Yield this rank's batches, on its device, and then a None if another rank has one more."""
         starts = range(ranks.rank * batch_size, len(self), ranks.size * batch_size)
-        own = [RankBatch([list(range(start, min(start + batch_size, len(self))))], [1.0], 0, 0.0) for start in starts]
+        own = (RankBatch([list(range(start, min(start + batch_size, len(self))))], [1.0], 0, 0.0) for start in starts)
         with self.stream(own, ranks.device, workers) as stream:
-            yield itertools.chain(stream, [None] * (self.rounds(ranks, batch_size) - len(own)))
+            yield itertools.chain(stream, [None] * (self.rounds(ranks, batch_size) - len(starts)))
 
     def rounds(self, ranks: Ranks, batch_size: int) -> int:
         return math.ceil(len(self) / (batch_size * ranks.size))

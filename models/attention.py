@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from data.batch import from_host
 from models.layers import drop, rows_of
+from utils.devices import counts_as_a_gpu
 
 
 class SequenceAttention(nn.Module):
@@ -109,7 +110,7 @@ def group_edges(
     device = receiver.device
     starts = torch.searchsorted(receiver.contiguous(), torch.arange(stops[-1] + 1, device=device))
     first_edge, count = starts[:-1], starts.diff()  # [receivers]
-    most_slots = cpu_slots if device.type == "cpu" else GPU_BLOCK_SLOTS
+    most_slots = GPU_BLOCK_SLOTS if counts_as_a_gpu(count) else cpu_slots
     order_on_host, shapes = _plan_blocks(count.cpu().numpy(), stops, most_slots)
     order = from_host(order_on_host, device)
 

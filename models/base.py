@@ -1,6 +1,6 @@
 """The base classes of networks and losses, and the parts of a loss that several models use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,14 +47,15 @@ class Forecaster(nn.Module):
     run_progress = RunProgress()
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Keep two promises from being inherited, since a subclass may break what its parent kept.
+        """Keep three promises from being inherited, since a subclass may break what its parent kept.
 
-        It may read fields that are not padded (`compiles_whole`), or keep a tensor from a forecast for training
-        (`allows_inference_mode`).
+        It may read fields that are not padded (`compiles_whole`), keep a tensor from a forecast for training
+        (`allows_inference_mode`), or build other inputs (`host_builder`).
         """
         super().__init_subclass__(**options)
         cls.compiles_whole = vars(cls).get("compiles_whole", False)
         cls.allows_inference_mode = vars(cls).get("allows_inference_mode", False)
+        cls.host_builder = vars(cls).get("host_builder", Forecaster.host_builder)  # type: ignore[method-assign]
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__()
@@ -68,12 +69,23 @@ class Forecaster(nn.Module):
         return self.get_buffer("_place").device
 
     def pre_process(self, data: Batch) -> Any:
+        if data.inputs is not None:
+            return data.inputs
         with torch.autocast(self.device.type, enabled=False):  # half precision cannot hold a position
             return self.build_inputs(data if data.kind.device == self.device else to_device(data, self.device))
 
     def build_inputs(self, data: Batch) -> Any:
         """Build the network's inputs, from the batch. Its `future` is blank wherever a forecast is made."""
         raise NotImplementedError
+
+    def host_builder(self) -> Callable[[Batch], Any] | None:
+        """Return a function that does what `build_inputs` does in training, without the network, or None.
+
+        In training on a GPU, the data workers then call it. That suits inputs whose sizes depend on the data, such as
+        a graph's edges, since the host would have to wait for the GPU to learn each size. It must draw no
+        random numbers.
+        """
+        return None
 
     def post_process(self, out: Tensors) -> Tensors:
         """Move the paths to the scene's frame: `traj_pred` and `prob_pred` of focal agents, `agent_*` of all."""

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, cast
 
 import msgspec
@@ -36,6 +37,7 @@ from models.base import (
 from models.inputs import joined, lines_of, measured_motion, rounded, rounded_tracks, seen_twice, whole_map_of
 from models.layers import ThinNorms, in_float32, initialise, learnt_rows, rows_by_group, rows_of, rows_or_zeros
 from utils.arrays import last_seen
+from utils.devices import counts_as_a_gpu
 from utils.errors import UserError
 from utils.geometry import at_step, direction_of, frame_of, is_within, length, unit
 from utils.settings import SomeDepth, Threshold, Width
@@ -75,6 +77,7 @@ class Emp(Forecaster):
     settings_type = EmpSettings
     uses_every_parameter = True
     whole_map = True
+    allows_inference_mode = True
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
@@ -88,13 +91,10 @@ class Emp(Forecaster):
         return {"decoder": "mlp"} if "net.decoder.loc.4.weight" in weights else {}
 
     def build_inputs(self, data: Batch) -> EmpInputs:
-        index, counts = data.targets, data.target_counts
-        if self.training:
-            index, counts = index[first_rows(counts, self.device)], (1,) * len(data)
-        elements = (whole_map_of(data).element_kind != ABSENT).sum(1).tolist()
-        tokens = [len(ids) + count for ids, count in zip(data.track_ids, elements, strict=True)]
-        require_room(data, [a * b for a, b in zip(counts, tokens, strict=True)], self.settings.max_scene_pairs)
-        return build_views(data, index, first_rows(counts, self.device))
+        return build_views(data, self.settings, only_focal=self.training)
+
+    def host_builder(self) -> Callable[[Batch], EmpInputs]:
+        return partial(build_views, settings=self.settings, only_focal=True)
 
     def forward(self, views: EmpInputs) -> Tensors:
         return self.net(views) | {
@@ -134,12 +134,10 @@ class _EmpLayers(nn.Module):
         lane_tokens = self.lane_embed(lanes.points) + self.lane_type_embed[0] + in_float32(self.pos_embed, lanes.pose)
 
         x = torch.cat([rows_or_zeros(agent_tokens, agents.of_view), rows_or_zeros(lane_tokens, lanes.of_view)], 1)
-        real = torch.cat([agents.of_view, lanes.of_view], 1) != ABSENT  # [views, agents + lanes]
-        first_lane = agents.of_view.shape[1]
+        real, first_lane = views.real, agents.of_view.shape[1]
         *early_layers, last_layer = self.blocks
-        real_rows = real.flatten().nonzero()[:, 0] if len(x) > 1 else None
         for layer in early_layers:
-            x = layer(x, real, only_rows=real_rows)
+            x = layer(x, real, only_rows=views.real_rows)
         x = self.norm(last_layer(x, real, None if self.decoder.reads_lanes else first_lane))
 
         modes = self.decoder(x[:, :1], x[:, first_lane:], real[:, first_lane:])
@@ -164,19 +162,16 @@ class _EmpLayers(nn.Module):
         """
         seen_first = agents.seen.argsort(dim=1, descending=True, stable=True)
         steps = agents.steps.take_along_dim(seen_first[..., None], 1)
-        steps_seen, order = agents.seen.sum(1).sort(stable=True)
-        groups = max(1, len(order) // (_CPU_AGENTS_AT_ONCE if order.is_cpu else _GPU_AGENTS_AT_ONCE))
         first_layer, *later_layers = cast(Iterable[TransformerLayer], self.h_embed)  # the first drops no branch
         first_attention = FirstAttention(self.h_proj, first_layer)
         tokens = []
-        for rows, count in zip(order.tensor_split(groups), steps_seen.tensor_split(groups), strict=True):
-            fewest, most = int(count[0]), int(count[-1])
-            real = None if fewest == steps.shape[1] else torch.arange(most, device=rows.device) < count[:, None]
+        for rows, real in agents.groups:
             own_steps = rows_of(steps, rows)
             x = first_layer.feed_forward(self.h_proj(own_steps) + first_attention(own_steps, real))
             for layer in later_layers:
                 x = layer(x, real)
             tokens.append(x.amax(1))
+        order = torch.cat([rows for rows, _ in agents.groups])
         return rows_of(torch.cat(tokens), order.argsort()) + rows_of(self.actor_type_embed, agents.kind)
 
 
@@ -205,6 +200,7 @@ class ViewAgents(NamedTuple):
     of_view: Tensor  # [views, most agents]: their rows, or ABSENT
     in_batch: Tensor  # [agents]: each one's number in its scene
     xy: Tensor  # [agents, 2]: where it is now, in the scene's frame
+    groups: list[tuple[Tensor, Tensor | None]]  # that are encoded together
 
 
 class ViewLanes(NamedTuple):
@@ -216,14 +212,20 @@ class ViewLanes(NamedTuple):
 class EmpInputs(NamedTuple):
     agents: ViewAgents
     lanes: ViewLanes
+    real: Tensor  # [views, most agents + most lanes]: whether each token is no padding
+    real_rows: Tensor | None  # those tokens, counted through all views. A single view has no padding
     anchor: Tensor  # [views, 2]
     frame: Tensor  # [views, 2, 2]
     targets: Tensor  # [views, 2]: the scene and the agent of each one's target
     focal: Tensor  # [scenes]
 
 
-def build_views(data: Batch, index: Tensor, focal: Tensor) -> EmpInputs:
-    valid = data.observed.valid
+def build_views(data: Batch, settings: EmpSettings, only_focal: bool) -> EmpInputs:
+    valid, index, counts = data.observed.valid, data.targets, data.target_counts
+    if only_focal:
+        index, counts = index[first_rows(counts, valid.device)], (1,) * len(data)
+    sizes = zip(counts, data.track_ids, (whole_map_of(data).element_kind != ABSENT).sum(1).tolist(), strict=True)
+    require_room(data, [views * (len(ids) + elements) for views, ids, elements in sizes], settings.max_scene_pairs)
     heading, velocity = measured_motion(data.observed, needed_by="EMP")
     xy = rounded_tracks(data)
     last = last_seen(valid)  # [scenes, agents]; for all but a rare target, it is now
@@ -248,8 +250,24 @@ def build_views(data: Batch, index: Tensor, focal: Tensor) -> EmpInputs:
         of_view=rows_by_group(view, len(index)),
         in_batch=chosen[1],
         xy=now_xy[chosen],
+        groups=_groups(valid[chosen]),
     )
-    return EmpInputs(agents, lanes, anchor, frame, index, focal)
+    real = torch.cat([agents.of_view, lanes.of_view], 1) != ABSENT
+    real_rows = real.flatten().nonzero()[:, 0] if len(real) > 1 else None
+    return EmpInputs(agents, lanes, real, real_rows, anchor, frame, index, first_rows(counts, xy.device))
+
+
+def _groups(seen: Tensor) -> list[tuple[Tensor, Tensor | None]]:
+    """Group the agents that were seen about as often. Returns each group's rows, and its mask of keys or None."""
+    steps_seen, order = seen.sum(1).sort(stable=True)
+    count = max(1, len(order) // (_GPU_AGENTS_AT_ONCE if counts_as_a_gpu(seen) else _CPU_AGENTS_AT_ONCE))
+    groups = []
+    for rows, steps in zip(order.tensor_split(count), steps_seen.tensor_split(count), strict=True):
+        fewest, most = int(steps[0]), int(steps[-1])
+        groups.append(
+            (rows, None if fewest == seen.shape[1] else torch.arange(most, device=rows.device) < steps[:, None])
+        )
+    return groups
 
 
 def _steps(xy: Tensor, speed: Tensor, seen: Tensor, frame: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ interactor lets all agents read each other, and the decoder gives a Laplace dist
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +78,7 @@ class Hivt(Forecaster):
     settings_type = HivtSettings
     uses_every_parameter = True
     whole_map = True
+    allows_inference_mode = True
 
     def __init__(self, cfg: dict[str, Any], device: torch.device | str) -> None:
         super().__init__(cfg, device)
@@ -92,11 +94,10 @@ class Hivt(Forecaster):
         return {"embed_dim": shape[0]} if shape else {}
 
     def build_inputs(self, data: Batch) -> HivtInputs:
-        points = whole_map_of(data).line_count.sum(1).tolist()
-        tracks = [len(ids) for ids in data.track_ids]
-        pairs = [t * (t * self.obs_len + p) for t, p in zip(tracks, points, strict=True)]
-        require_room(data, pairs, self.settings.max_scene_pairs)
-        return build_graph(data, self.settings.local_radius)
+        return build_graph(data, self.settings)
+
+    def host_builder(self) -> Callable[[Batch], HivtInputs]:
+        return partial(build_graph, settings=self.settings)
 
     def forward(self, graph: HivtInputs) -> Tensors:
         local = self.local_encoder(graph)
@@ -157,8 +158,11 @@ class HivtInputs(NamedTuple):
     focal: Tensor  # [scenes]
 
 
-def build_graph(data: Batch, radius_m: float) -> HivtInputs:
-    xy, valid = data.observed.xy, data.observed.valid  # [scenes, tracks, steps, ...]
+def build_graph(data: Batch, settings: HivtSettings) -> HivtInputs:
+    sizes = zip(map(len, data.track_ids), whole_map_of(data).line_count.sum(1).tolist(), strict=True)
+    pairs = [tracks * (tracks * settings.g_obs_len + points) for tracks, points in sizes]
+    require_room(data, pairs, settings.max_scene_pairs)
+    xy, valid, radius_m = data.observed.xy, data.observed.valid, settings.local_radius  # [scenes, tracks, steps, ...]
     has_move = seen_twice(valid)
     move = xy.diff(dim=2, prepend=xy[:, :, :1]) * has_move[..., None]
     is_agent = valid[:, :, -1] | is_target(data)

@@ -58,14 +58,15 @@ def motion_of(observed: Paths, kind: Tensor, ego: Tensor, use_heading: bool, ste
     past = (observed.xy - now[:, :, None]) * observed.valid[..., None]
     if use_heading:
         headings, velocities = measured_motion(observed, needed_by="net.use_heading")
-        velocity = at_step(velocities, last)
+        velocity, overall = at_step(velocities, last), _fit_velocity(past, observed.valid[:, :, None], step_s)[:, :, 0]
         facing = direction_of(at_step(headings[..., None], last)[..., 0])
     else:
         recent_steps = steps_in(_RECENT_S, step_s, at_least=2)
         recent = torch.arange(past.shape[2], device=now.device) > last[..., None] - recent_steps
-        velocity = _fit_velocity(past, observed.valid & recent, step_s)
+        velocity, overall = _fit_velocity(
+            past, torch.stack([observed.valid & recent, observed.valid], 2), step_s
+        ).unbind(2)
         facing = torch.zeros_like(now)
-    overall = _fit_velocity(past, observed.valid, step_s)
 
     is_kind = kind[..., None] == torch.arange(len(Kind), device=kind.device)
     is_focal = (torch.arange(kind.shape[1], device=kind.device) == 0).expand_as(ego)
@@ -82,18 +83,18 @@ def travel_heading(motion: Motion, lane_heading: Tensor, has_lane: Tensor) -> Te
     for velocity, least_m_s in ((motion.overall, _HAS_TRAVELLED_M_S), (motion.velocity, _IS_TRAVELLING_M_S)):
         speed = length(velocity)[:, None]
         trusted = (speed > least_m_s) | (~has_lane & (speed > _AT_REST_M_S))
-        heading = torch.where(trusted, unit(velocity), heading)
+        heading = torch.where(trusted, velocity / speed, heading)
     return heading
 
 
 def _fit_velocity(xy: Tensor, valid: Tensor, step_s: float) -> Tensor:
-    """Fit a velocity to the valid steps by least squares, or zero to one step: [..., steps, 2] -> [..., 2]."""
+    """Fit a velocity to each choice of steps, [..., choices, steps], by least squares: [..., choices, 2]."""
     weight = valid.float()
     time = torch.arange(valid.shape[-1], device=xy.device) * step_s
     mean_time = (weight * time).sum(-1, keepdim=True) / weight.sum(-1, keepdim=True).clamp_min(1)
     centred = weight * (time - mean_time)
-    spread = (centred * centred).sum(-1, keepdim=True).clamp_min(0.1 * step_s**2)
-    return (centred[..., None, :] @ xy).squeeze(-2) / spread
+    spread = (centred * centred).sum(-1, keepdim=True).clamp_min(0.1 * step_s**2)  # so one step gives zero
+    return centred @ xy / spread
 
 
 # --- Choosing the few agents and lane pieces that each target will see ---
@@ -124,7 +125,7 @@ class Choice(NamedTuple):
 def cheapest(cost: Tensor, present: Tensor, count: int) -> Choice:
     """Choose each target's `count` present items of lowest cost, [targets, items]. Ties go by index."""
     order = torch.arange(cost.shape[1], device=cost.device) % TIE_CYCLE
-    cost = F.pad(torch.where(present, cost.detach() + TIE_M * order, _ABSENT_COST), (0, count), value=_ABSENT_COST)
+    cost = F.pad(cost.detach().add(order, alpha=TIE_M).where(present, _ABSENT_COST), (0, count), value=_ABSENT_COST)
     found, index = cost.topk(count, largest=False)
     real = found < _ABSENT_COST
     return Choice(index * real, real)

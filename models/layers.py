@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from data.road_map import ABSENT
-from utils.devices import prefers_few_calls
+from utils.devices import counts_as_a_gpu, prefers_few_calls
 
 Result = TypeVar("Result")
 TABLE_DEVIATION = 0.02  # of a learnt token or table, at the start
@@ -96,12 +96,12 @@ _DRAWS_PER_INT64 = 4
 def drop(x: Tensor, chance: float) -> Tensor:
     """Apply dropout."""
     dropped_levels = round(chance * _DROP_LEVELS)
-    if not x.is_cpu or torch.compiler.is_compiling() or dropped_levels in (0, _DROP_LEVELS):
+    if counts_as_a_gpu(x) or torch.compiler.is_compiling() or dropped_levels in (0, _DROP_LEVELS):
         return F.dropout(x, chance)
     bits = torch.empty(x.numel() // _DRAWS_PER_INT64 + 1, dtype=torch.int64).random_(-(2**63), None)
     draw = bits.view(torch.int16)[: x.numel()].view_as(x)
-    is_kept = draw >= dropped_levels - _DROP_LEVELS // 2
-    return x * is_kept * (_DROP_LEVELS / (_DROP_LEVELS - dropped_levels))
+    scale = _DROP_LEVELS / (_DROP_LEVELS - dropped_levels)
+    return x * (draw >= dropped_levels - _DROP_LEVELS // 2).view(torch.uint8).to(x.dtype).mul_(scale)
 
 
 class Dropout(nn.Dropout):

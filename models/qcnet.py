@@ -7,8 +7,9 @@ another. Each mode proposes a path, a part at a time, and then reads that path a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +37,7 @@ from models.base import (
 from models.inputs import MapLines, joined, lines_of, measured_motion, rounded, rounded_tracks, seen_twice, whole_map_of
 from models.layers import Dropout, blocks, in_float32, initialise, rows_by_group, rows_of, rows_where, run_part
 from utils.arrays import last_seen, numbered
+from utils.devices import counts_as_a_gpu
 from utils.errors import UserError
 from utils.geometry import direction_of, frame_of, is_within, length, to_axes
 from utils.settings import Positive, Probability, Size, SomeDepth, Threshold, Width
@@ -99,18 +101,17 @@ class Qcnet(Forecaster):
         initialise(self)
 
     def build_inputs(self, data: Batch) -> QcnetInputs:
-        elements = (whole_map_of(data).element_kind != ABSENT).sum(1).tolist()
-        agents = [len(ids) for ids in data.track_ids]
-        pairs = [(a * self.obs_len + e) * (a + e) for a, e in zip(agents, elements, strict=True)]
-        require_room(data, pairs, self.settings.max_scene_pairs)
         return build_graph(data, self.settings)
+
+    def host_builder(self) -> Callable[[Batch], QcnetInputs]:
+        return partial(build_graph, settings=self.settings)
 
     def forward(self, graph: QcnetInputs) -> Tensors:
         polygons = self.encoder["map_encoder"](graph.polygons)
         tokens = self.encoder["agent_encoder"](graph.tokens, polygons)
         # Training keeps the refinement's gradient from the proposal. The gradient by the positions must be whole.
         detach_proposal = not graph.target_poses.xy.requires_grad
-        return self.decoder(tokens, polygons, graph.target_senders, detach_proposal) | {
+        return self.decoder(tokens, polygons, graph.target_senders, graph.from_modes, detach_proposal) | {
             "anchor": graph.target_poses.xy,
             "frame": frame_of(graph.target_poses.facing()),
             "index": graph.targets,
@@ -230,7 +231,9 @@ class QcnetDecoder(nn.Module):
         self.to_scale_refine_pos = _Head(width, 2 * settings.g_pred_len)
         self.to_pi = _Head(width, 1)
 
-    def forward(self, tokens: Tensor, polygons: Tensor, senders: Senders, detach_proposal: bool) -> Tensors:
+    def forward(
+        self, tokens: Tensor, polygons: Tensor, senders: Senders, from_modes: Edges, detach_proposal: bool
+    ) -> Tensors:
         """Propose and refine the paths. They and their scales are [targets, modes, steps, 2], in own frames."""
         targets = len(senders.past.order)
         embedded = Senders(
@@ -238,8 +241,7 @@ class QcnetDecoder(nn.Module):
             polygons=self.r_pl2m_emb.of_edges(senders.polygons),
             agents=self.r_a2m_emb.of_edges(senders.agents),
         )
-        mode = torch.arange(targets * self.modes, device=tokens.device)
-        context = _Context(tokens, polygons, embedded, group_edges(mode // self.modes, mode, [targets]))
+        context = _Context(tokens, polygons, embedded, from_modes)
         shape = (targets, self.modes, -1, 2)
 
         x = self.mode_emb.weight.repeat(targets, 1)  # [targets × modes, width]
@@ -484,13 +486,15 @@ class WaveLinear:
     That is a smooth function of x. For many values it is quicker to work it out on a grid, and to pass a cubic through
     the four nearest grid points. The grid follows the fastest wave, and is so fine that no wave is off by more than
     6e-6. That is what float32 loses anyway in a phase of 100 radians.
+
+    A GPU takes no grid, whose size the host would have to wait for. It makes the waves again for the gradient.
     """
 
     def __init__(self, linear: nn.Module, omega: Tensor, all_values: Tensor) -> None:
         """`all_values` are those that it will be called with, at once or a part at a time."""
         self._linear, self._omega = linear, omega
         self._table: Tensor | None = None
-        if not len(all_values):
+        if counts_as_a_gpu(all_values) or not len(all_values):
             return
         lowest, highest, fastest = torch.stack([*all_values.detach().aminmax(), omega.detach().abs().max()]).tolist()
         if not math.isfinite(lowest + highest + fastest):
@@ -505,7 +509,7 @@ class WaveLinear:
     def __call__(self, values: Tensor) -> Tensor:
         """Evaluate it: [rows] -> [rows, width]."""
         if self._table is None:
-            return self._directly(values)
+            return run_part(counts_as_a_gpu(values), self._directly, values)
         place = values / self._step
         below = place.detach().floor()
         t = place - below
@@ -546,12 +550,16 @@ class QcnetInputs(NamedTuple):
     polygons: Polygons
     tokens: AgentTokens
     target_senders: Senders
+    from_modes: Edges  # to each target, from its own modes
     target_poses: Poses  # when each was last seen, which is nearly always now
     targets: Tensor  # [targets, 2]
     focal: Tensor  # [scenes]
 
 
 def build_graph(data: Batch, settings: QcnetSettings) -> QcnetInputs:
+    sizes = zip(map(len, data.track_ids), (whole_map_of(data).element_kind != ABSENT).sum(1).tolist(), strict=True)
+    pairs = [(agents * settings.g_obs_len + elements) * (agents + elements) for agents, elements in sizes]
+    require_room(data, pairs, settings.max_scene_pairs)
     valid = data.observed.valid
     heading, velocity = measured_motion(data.observed, needed_by="QCNet")
     device = valid.device
@@ -589,7 +597,10 @@ def build_graph(data: Batch, settings: QcnetSettings) -> QcnetInputs:
         polygons=_from_polygons(targets, scene, polygons, settings.pl2m_radius),
         agents=connect(targets, poses, row[scene, :, -1], near_target),
     )
-    return QcnetInputs(polygons, tokens, target_senders, targets, data.targets, first_rows(data.target_counts, device))
+    mode = torch.arange(len(scene) * settings.g_num_modes, device=device)
+    from_modes = group_edges(mode // settings.g_num_modes, mode, [len(scene)])
+    focal = first_rows(data.target_counts, device)
+    return QcnetInputs(polygons, tokens, target_senders, from_modes, targets, data.targets, focal)
 
 
 def _read_by_decoder(data: Batch, near_target: Tensor, steps_read: int) -> Tensor:

@@ -287,7 +287,11 @@ class ActorNet(nn.Module):
             pyramid.append(lateral(x))
         x = pyramid.pop()
         for finer in reversed(pyramid):
-            x = finer + F.interpolate(x, finer.shape[-1], mode="linear")
+            if torch.are_deterministic_algorithms_enabled():  # on CUDA, the gradient of an interpolation is not
+                steps = torch.eye(x.shape[-1], device=x.device)[None]
+                x = finer + x @ F.interpolate(steps, finer.shape[-1], mode="linear")[0]
+            else:
+                x = finer + F.interpolate(x, finer.shape[-1], mode="linear")
         return self.output(x)[:, :, -1]
 
 

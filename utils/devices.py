@@ -1,4 +1,4 @@
-"""Choosing the device, and setting it up: exact arithmetic, the form of a step that suits it, and compiler options."""
+"""Choosing the device, and setting it up: its kernels, the form of a step that suits it, and compiler options."""
 
 import os
 from collections.abc import Iterator
@@ -69,9 +69,15 @@ def as_on_a_gpu() -> Iterator[None]:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Switch TF32 off. Recent GPUs use it by default, and its 10 bits lose centimetres at 100 m."""
+def chosen_kernels() -> Iterator[None]:
+    """Switch off two of a GPU's defaults: TF32, and cuDNN's attention.
+
+    TF32's 10 bits lose centimetres at 100 m. cuDNN plans attention anew for each shape, at up to a second each, and
+    nearly every batch has a new shape. PyTorch's own flash and memory-efficient kernels need no plan.
+    """
     with ExitStack() as restore:
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
         newer = _newer_switches()
         for switch in newer:
             restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
@@ -93,6 +99,26 @@ def _newer_switches() -> list[Any]:
     if not hasattr(backends.cudnn, "conv"):
         return []
     return [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+
+
+@contextmanager
+def deterministic(model: str) -> Iterator[None]:
+    """Allow only kernels that give the same bits in every run. A model that needs any other is refused."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # which cuBLAS reads at its first product
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        operator, is_refusal, _ = str(error).partition(" does not have a deterministic implementation")
+        if not is_refusal:
+            raise
+        raise UserError(
+            f"{model} cannot be trained with --deterministic: PyTorch has no deterministic form of {operator}. "
+            "Replace that operation, or start a run without the flag."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 _CPU_OPTIONS = {

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from utils.devices import choose_device, without_tf32
+from utils.devices import choose_device, chosen_kernels
 from utils.errors import UserError
 
 T = TypeVar("T")
@@ -85,14 +85,14 @@ class Ranks:
 
 @contextmanager
 def join(device_name: str | None) -> Iterator[Ranks]:
-    """Choose the device, and join the launcher's process group if there is one. TF32 is off inside the block.
+    """Choose the device, and join the launcher's process group if there is one. The block has `chosen_kernels`.
 
     After an error the group is not closed in order: the other ranks must see the connection drop, or they would wait.
     """
     device = choose_device(device_name)
     is_launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
     ranks = _meet(device) if is_launched else Ranks(device)
-    with without_tf32():
+    with chosen_kernels():
         yield ranks
     if is_launched:
         dist.barrier(ranks.host_group)

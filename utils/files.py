@@ -8,10 +8,13 @@ import re
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -82,6 +85,33 @@ def only_writer(folder: Path, script: str, flag: str) -> Iterator[Callable[[], N
         raise refusal from None
     with held:
         yield require_held
+
+
+class Spool:
+    """Bytes that wait in a temporary file, and not in memory."""
+
+    @cached_property
+    def _file(self) -> Any:
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def append(self, content: bytes) -> int:
+        """Add bytes, and return where they start."""
+        start = self._file.seek(0, os.SEEK_END)
+        try:
+            while content:  # a disk that is filling up takes only a part
+                content = content[self._file.write(content) :]
+        except OSError as error:
+            raise UserError(
+                f"cannot write to the temporary folder {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space there, or name another folder in TMPDIR."
+            ) from error
+        return start
+
+    def read(self, start: int, size: int) -> bytes:
+        self._file.seek(start)
+        return self._file.read(size)
 
 
 def remove_leftovers(folder: Path, names: Iterable[str]) -> None:

@@ -10,12 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
+from utils.devices import prefers_few_calls
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.95
 _SIZE_OF_ADAMW = 0.2  # the root mean square of its typical update
 _SMALLEST_SIDE = 32  # thinner matrices are heads and embeddings, which AdamW suits better
+_MOST_PADDED = 2**24  # numbers in one stack for all shapes. With more, its arithmetic costs more than its calls save
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:
@@ -27,6 +31,16 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x.mT @ x
         x = torch.baddbmm(x, x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), beta=a)
     return x.mT
+
+
+def _directions(stacks: list[Tensor]) -> list[Tensor]:
+    """Orthogonalise stacks of several shapes. A GPU takes them in one, padded with zeros, which change nothing."""
+    counts, rows, columns = zip(*(stack.shape for stack in stacks), strict=True)
+    if not prefers_few_calls(stacks[0]) or sum(counts) * max(rows) * max(columns) > _MOST_PADDED:
+        return [orthogonalise(stack) for stack in stacks]
+    padded = [F.pad(stack, (0, max(columns) - stack.shape[2], 0, max(rows) - stack.shape[1])) for stack in stacks]
+    parts = orthogonalise(torch.cat(padded)).split(counts)
+    return [part[:, : stack.shape[1], : stack.shape[2]] for part, stack in zip(parts, stacks, strict=True)]
 
 
 def is_hidden_matrix(parameter: Tensor) -> bool:
@@ -87,7 +101,7 @@ class Muon(torch.optim.AdamW):
         torch._foreach_add_(momenta, changes)
         torch._foreach_lerp_(gradients, momenta, _MOMENTUM)  # Nesterov's look ahead
 
-        directions = [orthogonalise(stack) for stack in stacks]
+        directions = _directions(stacks)
         updates = [update for stack in directions for update in stack]
         torch._foreach_mul_(directions, [lr * _SIZE_OF_ADAMW * stack.shape[2] ** 0.5 for stack in directions])
         torch._foreach_mul_(directions, go)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import json
+import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -148,7 +149,7 @@ class Store:
 
     @cached_property
     def positions(self) -> dict[str, int]:
-        return {scene_id: i for i, scene_id in enumerate(self.column("id"))}
+        return {sys.intern(scene_id): i for i, scene_id in enumerate(self.column("id"))}
 
     def find(self, scene_id: str) -> Scene:
         if scene_id not in self.positions:
@@ -342,13 +343,13 @@ class _Rows:
 
     def __init__(self, batch: pa.RecordBatch, arrays: dict[str, Any]) -> None:
         self._ids, self._cities, self._checksums = batch["id"], batch["city"], batch["checksum"].to_numpy()
-        self._track_ids = batch["track_ids"].values
-        self._values = [(name, batch[name].values.to_numpy()) for name in arrays]
-        self._offsets = np.stack([batch[name].offsets.to_numpy() for name in (*arrays, "track_ids")], 1)
+        lists = [(name, batch[name], memoryview(batch[name].offsets.to_numpy())) for name in ("track_ids", *arrays)]
+        self._lists = [
+            (name, one.values.to_numpy() if name in arrays else one.values, ends) for name, one, ends in lists
+        ]
 
     def row(self, i: int) -> dict[str, Any]:
-        starts, stops = self._offsets[i].tolist(), self._offsets[i + 1].tolist()
-        row = {name: values[starts[column] : stops[column]] for column, (name, values) in enumerate(self._values)}
-        row["track_ids"] = self._track_ids.slice(starts[-1], stops[-1] - starts[-1]).to_pylist()
+        row = {name: values[ends[i] : ends[i + 1]] for name, values, ends in self._lists}
+        row["track_ids"] = row["track_ids"].to_pylist()
         row.update(id=self._ids[i].as_py(), city=self._cities[i].as_py(), checksum=self._checksums.item(i))
         return row

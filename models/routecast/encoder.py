@@ -14,7 +14,7 @@ from data.collate import batch_of
 from data.stack import Stack, window
 from data.synthetic import Synthetic
 from models.base import Forecaster, Tensors
-from models.layers import mlp, rows_of
+from models.layers import Dropout, mlp, rows_of
 from models.routecast.features import Features, build_features, on_routes
 from models.routecast.jit import without_loops
 from models.routecast.mixture import ABSENT_LOGIT
@@ -122,7 +122,7 @@ class RouteEmbedding(nn.Module):
         self.route = mlp(example.route.shape[-1], 2 * width, width)
         self.neighbour = mlp(example.neighbour.shape[-1], 3 * narrow // 2, narrow)
         self.crowd = nn.Linear(2 * narrow, width)
-        self.dropout = nn.Dropout(settings.input_dropout)
+        self.dropout = Dropout(settings.input_dropout)
 
     def forward(self, features: Features, masks: RouteMasks) -> Tensor:
         """Return the tokens: [targets, routes, width]."""
@@ -147,7 +147,7 @@ class RouteLayer(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.compare = nn.Linear(2 * width, width) if settings.n_routes else None
         self.update = mlp(width, 2 * width, width)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
 
     def forward(self, tokens: Tensor, masks: RouteMasks) -> Tensor:
         """Update the tokens: [targets, routes, width]."""

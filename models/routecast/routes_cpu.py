@@ -148,21 +148,23 @@ def _find_nearby(
     for target in range(targets):
         costs = np.full(count, np.inf)
         for piece in range(pieces_per_scene):
-            if valid[scene[target], piece]:
-                cost = _cost_m(lane_xy[scene[target], piece], now[target], heading[target])
+            xy = lane_xy[scene[target], piece]
+            offset, chord = xy[PIECE_POINTS // 2] - now[target], xy[-1] - xy[0]
+            # A piece costs at least the distance to its middle less half its chord, which rules most out at once.
+            if valid[scene[target], piece] and dot(offset, offset) <= 2 * costs[-1] ** 2 + dot(chord, chord):
+                cost = _cost_m(offset, chord, heading[target])
                 row = 1 + scene[target] * pieces_per_scene + piece
                 _insert_by_cost(costs, nearby[target], cost + TIE_M * (piece % TIE_CYCLE), row)
 
 
 @compiled
-def _cost_m(xy: np.ndarray, now: complex, heading: complex) -> float:
+def _cost_m(offset: complex, chord: complex, heading: complex) -> float:
     """Return how far a target is from a piece, taken as straight, and more if the piece runs another way."""
-    chord = xy[-1] - xy[0]
     half_m = length(chord) / 2
     if half_m <= SHORTEST_HALF_M:
         return np.inf
     direction = unit(chord)
-    along, across = along_and_left(xy[PIECE_POINTS // 2] - now, direction)
+    along, across = along_and_left(offset, direction)
     return max(abs(along) - half_m, 0) + abs(across) + WRONG_WAY_M * (1 - dot(direction, heading))
 
 

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from data.augment import shift_time, warp
 from data.dataset import SceneDataset
 from data.readers.argoverse import find_splits
+from data.stack import Stack, window
 from data.store import Store
 from data.store.writer import write_store
 from data.synthetic import Synthetic
@@ -78,10 +80,13 @@ def test_mirroring_twice_gives_the_scene_back(data_ver):
     np.testing.assert_array_equal(once.lanes.flags[:, Flag.TURN_LEFT], scene.lanes.flags[:, Flag.TURN_RIGHT])
 
 
-def test_a_shift_in_time_moves_the_present():
-    scene = Synthetic(1).read("1")
-    later = changed(shift_time, scene, 4)
-    assert (later.tracks.xy[0, 19] == scene.tracks.xy[0, 23]).all() and not later.tracks.valid[:, -4:].any()
+@pytest.mark.parametrize("steps", [-7, -1, 0, 4])
+@pytest.mark.parametrize("data_ver", ["av1", "av2", "waymo"])
+def test_a_shift_in_time_moves_the_present(data_ver, steps):
+    scene = Synthetic(1, data_ver=data_ver).read("1")
+    shifted, expected = changed(shift_time, scene, steps), window(Stack.of([scene]), steps, scene.spec)[0]
+    assert (shifted.tracks.xy[0, 10] == scene.tracks.xy[0, 10 + steps]).all()
+    np.testing.assert_equal(asdict(shifted), asdict(expected))
 
 
 def test_velocities_and_headings_follow_a_warp():

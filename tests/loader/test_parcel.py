@@ -2,11 +2,14 @@ import io
 import time
 from collections import deque
 
+import numpy as np
+import pytest
 import torch
 
 from data.collate import batch_of
+from data.dataset import SceneDataset
 from data.synthetic import Synthetic
-from loader.batches import from_workers, pack, unpack
+from loader.batches import Batches, RankBatch, from_workers, pack, unpack
 from utils.tensors import map_tensors
 
 
@@ -36,6 +39,17 @@ def test_a_batch_arrives_whole_with_odd_tensors_of_the_users():
     torch.testing.assert_close(tensors_in(arrived), tensors_in(batch), rtol=0, atol=0)
     assert (arrived.track_ids, arrived.spec) == (batch.track_ids, batch.spec) and arrived.extras["learnt"].requires_grad
     assert len(parcel.pickled) < len(parcel.block) / 10
+
+
+@pytest.mark.parametrize("whole_map", [False, True])
+def test_a_batch_is_padded_on_arrival_and_keeps_no_view_of_its_block(features, whole_map):
+    data = Batches([SceneDataset(str(features / "av2" / "train"), aug=True, whole_map=whole_map)], 0)
+    rank_batch = RankBatch([[0, 1, 2, 3]], [1.0], 0, 0.0)
+    whole, parcel = data.read(rank_batch), pack([data.read(rank_batch, to_send=True), np.arange(99)], deque())
+    arrived, numbers = unpack(parcel, deque())
+    parcel.block.zero_()
+    torch.testing.assert_close(tensors_in(arrived), tensors_in(whole), rtol=0, atol=0)
+    assert numbers.tolist() == list(range(99)) and len(parcel.block) < len(pack(whole, deque()).block)
 
 
 def test_the_tensors_of_a_parcel_can_be_changed_and_saved_each_by_itself():

@@ -25,7 +25,7 @@ from tests.support import (
     start,
     with_fixed_noise,
 )
-from utils.devices import without_tf32
+from utils.devices import chosen_kernels
 from utils.tensors import to_device
 
 CASES = [
@@ -130,7 +130,7 @@ def test_a_step_on_the_gpu_path_has_no_loop_over_scenes_and_reads_no_value(model
 
 @needs_cuda
 @every_model
-@without_tf32()
+@chosen_kernels()
 def test_cuda_agrees_with_the_cpu(model, data_ver):
     net, batch = loader_for(model, data_ver).get_model().eval(), batch_of([Synthetic(1, data_ver=data_ver).read("1")])
     on_cpu = net.post_process(with_fixed_noise(net)(net.pre_process(batch)))

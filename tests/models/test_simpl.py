@@ -12,7 +12,7 @@ from evaluation.predictions import PredictionFile
 from loader import Loader
 from tests.golden import seeded_checkpoint
 from tests.support import TINY, evaluate, loader_for, needs_cuda, read_json
-from utils.devices import without_tf32
+from utils.devices import chosen_kernels
 from utils.tensors import to_device
 
 
@@ -70,7 +70,7 @@ def test_loss_terms_match_the_authors_code(shared, real, tmp_path):
         ("av1", ["net.update_edge=false", "net.norm=BN"]),
     ],
 )
-@without_tf32()
+@chosen_kernels()
 def test_outputs_and_gradients_equal_the_plain_versions(data_ver, settings, device):
     loader = loader_for("simpl", data_ver, "net.dropout=0", *settings)
     fast, plain = loader.get_model().to(device), PlainSimpl(loader.config["net"], device).to(device)

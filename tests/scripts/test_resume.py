@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import train
-from tests.support import TINY, USER, finish, free_port, start
+from tests.support import TINY, USER, finish, free_port, needs_cuda, start
 from utils.errors import UserError
 
 MISHAP = "tests/user/mishap.py"
@@ -47,6 +47,19 @@ def test_a_run_stopped_and_then_killed_ends_bit_identical(features, undisturbed,
         assert checkpoint["step"] == saved and checkpoint["stretches"]
     assert "bit-exact" not in finish(start("train.py", *flags, processes=processes))
     assert_same_run(tmp_path, undisturbed[processes])
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=needs_cuda)]
+)
+def test_a_deterministic_run_stays_so_and_ends_bit_identical(features, tmp_path, device):
+    whole, stopped = (flags_for(features, tmp_path / name, "--device", device, "--resume") for name in "ab")
+    finish(start("train.py", *whole, "--deterministic"))
+    finish(start(MISHAP, *stopped, "--deterministic", env={"MISHAP": "SIGKILL", "MISHAP_STEP": "10"}), None)
+    with pytest.raises(UserError, match="--deterministic run takes no --compile"):
+        train.main([*stopped, "--compile"])
+    assert "bit-exact" not in finish(start("train.py", *stopped))
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 @pytest.mark.slow
