@@ -36,6 +36,10 @@ class Draws:
         bits = _hashed(self._keys[scene], np.array(place, np.uint64, ndmin=1) + np.uint64(self._calls << 32))
         return (bits >> 11) * 2.0**-53
 
+    def integers(self, lowest: int, highest: int) -> np.ndarray:
+        """Draw a whole number for each scene. Both ends are included."""
+        return lowest + (self.uniform() * (highest - lowest + 1)).astype(int)
+
     def normal(self, scene: slice | np.ndarray = slice(None), place: int | np.ndarray = 0) -> np.ndarray:
         """Draw from the standard normal distribution, by the Box-Muller transform."""
         return np.sqrt(-2 * np.log1p(-self.uniform(scene, place))) * np.cos(2 * np.pi * self.uniform(scene, place))

@@ -132,10 +132,9 @@ class SceneDataset(Dataset[Sample]):
         return Samples(stack, self._draw_targets(stack, draws))
 
     def _augment(self, stack: Stack, draws: Draws) -> Stack:
-        if self.mirror_prob:
-            stack = mirror(stack, draws.uniform() < self.mirror_prob)
-        earliest, latest = self.time_shift
-        shift = earliest + (draws.uniform() * (latest - earliest + 1)).astype(int)
+        if (is_mirrored := draws.uniform() < self.mirror_prob).any():
+            stack = mirror(stack, is_mirrored)
+        shift = draws.integers(*self.time_shift)
         if self.converted:  # the shift is in the model's steps, and a finer source also offers those in between
             shift = np.ceil((shift - draws.uniform()) * self.converted.step_s / stack.spec.step_s).astype(int)
             stack = convert(stack, self.converted, possible_shifts(stack, shift))

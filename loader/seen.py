@@ -57,7 +57,8 @@ def _stores_named_by(checkpoint: Checkpoint, features_dir: Path) -> list[Store]:
 def _keys(store: Store) -> tuple[np.ndarray, np.ndarray]:
     """Return a store's keys, and the scene of each. A scene has one key, and a window one for each of its steps."""
     store = store.view(whole_map=False)
-    if not is_window(store[0].id, store[0].city):
+    first = store[0]
+    if not is_window(first.id, first.city):
         ids = [name.encode() for name in store.column("id")]
         is_known_by_id = store.data_ver == WAYMO.name  # whose two challenges store one scenario differently
         content = [zlib.crc32(name[::-1]) for name in ids] if is_known_by_id else store.column("checksum")

@@ -36,6 +36,30 @@ TRAINED_WITH = {
 }
 
 
+class DrawsOfThen:
+    """The random numbers with which the frozen runs were augmented: a NumPy generator for each scene."""
+
+    def __init__(self, seed, numbers):
+        self.generators = [np.random.default_rng([*seed, number]) for number in numbers]
+
+    def uniform(self, scene=None, place=None):
+        return np.array(
+            [self.generators[i].random() for i in (range(len(self.generators)) if scene is None else scene)]
+        )
+
+    def integers(self, lowest, highest):
+        return np.array([generator.integers(lowest, highest + 1) for generator in self.generators])
+
+    def normal(self):
+        return np.array([generator.normal() for generator in self.generators])
+
+
+@pytest.fixture
+def draws_of_then(monkeypatch):
+    monkeypatch.setattr("loader.batches.Draws", DrawsOfThen)
+    monkeypatch.setattr("models.routecast.encoder.Dropout", torch.nn.Dropout)
+
+
 def assert_holds(now, then):
     """Every value that was written then is written now. A release may add keys."""
     if isinstance(then, dict):
@@ -85,7 +109,7 @@ def test_version_1_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("data_ver", AGENTS)
-def test_version_1_resumes_under_its_configs_name_and_trains_as_it_did(tmp_path, data_ver):
+def test_version_1_resumes_under_its_configs_name_and_trains_as_it_did(tmp_path, data_ver, draws_of_then):
     folder = V1 / data_ver
     shutil.copy(folder / "last.tar", tmp_path)
     places = ["--features_dir", str(folder), "--output_dir", str(tmp_path)]
@@ -161,7 +185,7 @@ def test_each_networks_checkpoint_forecasts_as_it_did(tmp_path, network):
 
 
 @pytest.mark.parametrize("network", FROZEN)
-def test_each_networks_run_resumes_and_trains_as_it_did(tmp_path, network, no_figures):
+def test_each_networks_run_resumes_and_trains_as_it_did(tmp_path, network, no_figures, draws_of_then):
     folder = V2 / "models" / network
     shutil.copy(folder / "last.tar", tmp_path)
     places = ["--features_dir", str(V2 / "models" / FROZEN[network]), "--output_dir", str(tmp_path)]
