@@ -14,6 +14,7 @@ from torch import Tensor
 from benchmarks.models import Contestant, batches_of, peak_mb
 from benchmarks.timing import name_hardware
 from data.scene import Scene
+from data.stack import crop
 from data.store import Store
 from data.store.writer import write_store
 from data.synthetic import Synthetic
@@ -53,6 +54,7 @@ _HEADER = ["model", "", "forecast", "loss", "gradient", "precision", "training",
 
 def result_of(one: Contestant, scenes: list[Scene], compiled: bool = False) -> Outputs:
     """Forecast and take a gradient, in evaluation mode, since the devices draw differently for dropout."""
+    scenes = [crop(scene, *one.loader.spec.horizon) for scene in scenes]
     (batch,) = batches_of(scenes, len(scenes), one.loader.device)
     (xy,) = one.infer([batch])
     if compiled:

@@ -14,6 +14,7 @@ from benchmarks.models import count_operators
 from data.batch import padded_to_few_sizes
 from data.collate import batch_of
 from data.store import Store
+from data.store.writer import write_store
 from data.synthetic import Synthetic
 from loader import Loader
 from loader.batches import Batches, RankBatch, pack, unpack
@@ -180,6 +181,13 @@ def test_the_check_of_a_gpu_passes_and_prints_its_speed(flags, capsys):
     gpu.main([*flags, "--models", "routecast", "--batch_size", "2", "--steps", "2", "--workers", "1"])
     (row,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("routecast"))
     assert "agrees" in row and "a second" in row
+
+
+@pytest.mark.slow
+def test_the_check_of_a_gpu_covers_nuscenes(tmp_path, capsys):
+    write_store(Synthetic(4, "val", "nuscenes"), tmp_path / "val")
+    gpu.main(["--device", "cpu", "--features_dir", str(tmp_path), "--batch_size", "1", "--steps", "1"])
+    assert capsys.readouterr().out.count("agrees") == len(gpu.MODELS["nuscenes"])
 
 
 @pytest.mark.parametrize("field", gpu.Outputs._fields)
