@@ -50,7 +50,7 @@ from joblib import cpu_count
 
 from data.readers.source import (
     SENSOR_LOG_FILES,
-    FirstScenes,
+    SomeScenes,
     Source,
     first_files,
     named_spec,
@@ -73,7 +73,7 @@ def synthetic_sources(args: Namespace) -> dict[str, Synthetic]:
     if not args.small:
         return whole
     small = _synthetic_splits(args, min(args.synthetic, SMALL_SCENES))
-    return {split: cast(Synthetic, FirstScenes(whole[split], small[split].count)) for split in whole}
+    return {split: cast(Synthetic, SomeScenes(whole[split], small[split].items)) for split in whole}
 
 
 def _synthetic_splits(args: Namespace, count: int) -> dict[str, Synthetic]:
@@ -86,7 +86,7 @@ def _synthetic_splits(args: Namespace, count: int) -> dict[str, Synthetic]:
 def raw_sources(args: Namespace) -> Mapping[str, Source]:
     sources = recording_sources(args) if has_recordings(args) else download_sources(args)
     if args.small:
-        return {name: cast(Source, FirstScenes(source, SMALL_SCENES)) for name, source in sources.items()}
+        return {name: SomeScenes(source, source.items[:SMALL_SCENES]) for name, source in sources.items()}
     return sources
 
 

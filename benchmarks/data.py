@@ -151,20 +151,15 @@ class _Job(NamedTuple):
 
 
 def scoring(corpora: dict[str, Corpus], timer: Timer) -> None:
-    for name, corpus in corpora.items():
-        _scoring(name, corpus, timer)
-
-
-def _scoring(name: str, corpus: Corpus, timer: Timer) -> None:
     """Show what scoring and writing a scene costs rank 0, the busiest rank of eval.py.
 
     The ranks are real processes. The time is rank 0's CPU time, so they need not have a core each.
     """
-    scenes = some_scenes(corpus, min(_DISTINCT_SCENES, len(corpus.store)))
-    predictor = Predictor(Contestant("routecast", name, torch.device("cpu")).net, corpus.store.spec.horizon)
-    copies = _SCORED_SCENES // len(scenes)
-    forecasts = {agents: predictor.predict(scenes, agents) * copies for agents in ("focal", "scored")}
-    for size in _RANKS:
+    for (name, corpus), size in itertools.product(corpora.items(), _RANKS):
+        scenes = some_scenes(corpus, min(_DISTINCT_SCENES, len(corpus.store)))
+        predictor = Predictor(Contestant("routecast", name, torch.device("cpu")).net, corpus.store.spec.horizon)
+        copies = _SCORED_SCENES // len(scenes)
+        forecasts = {agents: predictor.predict(scenes, agents) * copies for agents in ("focal", "scored")}
         with tempfile.TemporaryDirectory() as scratch:
             job = _Job(corpus.store.folder, forecasts, timer.repeats, size, Path(scratch) / "meeting")
             others = start_processes(_other_rank, (job,), nprocs=size - 1, join=False, daemon=True)

@@ -65,8 +65,9 @@ def mirror(stack: Stack, chosen: np.ndarray) -> Stack:
     if tracks.heading is not None:
         tracks.heading[chosen[stack.agents.scene]] *= -1
     flags[pieces] = flags[pieces].take(OTHER_SIDE, 1)
-    settings = [_change_sides(own) if mirrors else own for own, mirrors in zip(stack.settings, chosen, strict=True)]
-    return _with_points_moved(replace(stack, settings=settings), move, np.ones(len(stack)))
+    for scene in np.flatnonzero(chosen):
+        stack.settings[scene] = _change_sides(stack.settings[scene])
+    return _with_points_moved(stack, move, dict.fromkeys(np.flatnonzero(chosen).tolist(), 1.0))
 
 
 def shift_time(stack: Stack, steps: np.ndarray) -> Stack:
@@ -89,7 +90,7 @@ def shift_time(stack: Stack, steps: np.ndarray) -> Stack:
 
 
 def _shift(values: np.ndarray, shift: int, fill: float = 0) -> np.ndarray:
-    """Shift the steps of [rows, steps, ...] in place: as one run of bytes, and then without what crossed rows."""
+    """Shift [rows, steps, ...] in place: move all as one run of bytes, then blank what crossed rows."""
     if values.size:
         content, size = values.data.cast("B"), shift * values.nbytes // (len(values) * values.shape[1])
         new, old = (np.s_[:-size], np.s_[size:]) if shift > 0 else (np.s_[-size:], np.s_[:size])
@@ -125,7 +126,7 @@ def warp(stack: Stack, zoom: np.ndarray, bend: np.ndarray) -> Stack:
             values.T[:] *= zoom[scene]
     if tracks.xy_remainder is not None:
         tracks.xy_remainder[:] = 0  # the warp is no finer than float32
-    return _with_points_moved(stack, move, zoom)
+    return _with_points_moved(stack, move, dict(enumerate(zoom.tolist())))
 
 
 def add_noise(stack: Stack, deviation_m: np.ndarray, draws: Draws) -> Stack:
@@ -137,13 +138,17 @@ def add_noise(stack: Stack, deviation_m: np.ndarray, draws: Draws) -> Stack:
     return stack
 
 
-def _with_points_moved(stack: Stack, move: Move, zoom: np.ndarray) -> Stack:
-    """Move the tracks, the lanes, the polygons and the maps. The lanes are then no longer those of a city."""
+def _with_points_moved(stack: Stack, move: Move, zooms: dict[int, float]) -> Stack:
+    """Move the tracks, the lanes, the polygons and the maps. `zooms` has the scenes that this changes.
+
+    Their lanes are then no longer those of a city.
+    """
     for xy, rows in ((stack.tracks.xy, stack.agents), (stack.lanes.xy, stack.pieces), (stack.polygon_xy, stack.points)):
         move(_points(xy), rows.scene)
-    for scene, own in enumerate(stack.settings):
+    for scene, zoom in zooms.items():
+        own = stack.settings[scene]
         if own.map is not None or own.city_pieces is not None:
-            road_map = own.map and _moved_map(own.map, stack.origin[scene], move, scene, zoom[scene])
+            road_map = own.map and _moved_map(own.map, stack.origin[scene], move, scene, zoom)
             stack.settings[scene] = own._replace(city_pieces=None, map=road_map)
     return stack
 
@@ -156,7 +161,7 @@ def _moved_map(road_map: RoadMap, origin: np.ndarray, move: Move, scene: int, zo
 
     return replace(
         road_map,
-        elements=replace(road_map.elements, speed_limit_m_s=road_map.elements.speed_limit_m_s * float(zoom)),
+        elements=replace(road_map.elements, speed_limit_m_s=road_map.elements.speed_limit_m_s * zoom),
         lines=replace(road_map.lines, xyz=moved(road_map.lines.xyz)),
         signals=replace(road_map.signals, stop_xyz=moved(road_map.signals.stop_xyz)),
         city_elements=None,

@@ -63,14 +63,7 @@ def collate(samples: Sequence[Sample], to_send: bool = False) -> Batch:
     track_ids = tuple(tracks.ids.tolist())
     links = [links_of(own.links, lanes.xy[rows]) for own, rows in zip(stack.settings, pieces.slices, strict=True)]
 
-    def padded(runs: Runs, values: np.ndarray, *parts: Any, fill: int = 0) -> Any:
-        """Pad rows, or each of several `parts` of them."""
-        values = np.ascontiguousarray(values)
-        source = _OnArrival(np.ndarray, values.shape, values.dtype, PickleBuffer(values.data)) if to_send else values
-        pad_part: Any = partial(_OnArrival, _padded) if to_send else _padded
-        results = [pad_part(runs, source, part, fill) for part in parts or [slice(None)]]
-        return results if parts else results[0]
-
+    padded = partial(_padded_parts, to_send=to_send)
     series = {name: getattr(tracks, name) for name in SERIES if stack.has_maps or name not in DETAILS}
     if series.get("size") is not None:
         series["size"] = tracks.size * tracks.valid[..., None]
@@ -108,6 +101,16 @@ def collate(samples: Sequence[Sample], to_send: bool = False) -> Batch:
         map=collate_maps([own.map for own in stack.settings if own.map], stack.origin, spec),
         lane_element=None if lanes.element is None else padded(pieces, lanes.element.astype(np.int64)),
     )
+
+
+def _padded_parts(runs: Runs, values: np.ndarray, *parts: Any, fill: int = 0, to_send: bool) -> Any:
+    """Pad rows into a tensor, [rows, ...] -> [scenes, most rows, ...], or each of several `parts` into one."""
+    pad: Any = _padded
+    source: Any = np.ascontiguousarray(values)
+    if to_send:
+        pad = partial(_OnArrival, _padded)
+        source = _OnArrival(np.ndarray, source.shape, source.dtype, PickleBuffer(source.data))
+    return [pad(runs, source, part, fill) for part in parts] if parts else pad(runs, source, slice(None), fill)
 
 
 def _padded(runs: Runs, values: np.ndarray, part: Any, fill: int) -> torch.Tensor:

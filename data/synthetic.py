@@ -17,7 +17,7 @@ from data.readers.av1 import map_name
 from data.readers.av2 import VALUES
 from data.readers.tracks import TrackRows, build_tracks, with_core
 from data.road_map import Element, Link, Part, RoadMap
-from data.scene import Lanes, Scene
+from data.scene import Scene
 from data.spec import AV1, AV2, DataSet, Spec, find_spec, steps_in
 from data.vocabulary import STEP_S, SYNTHETIC_CITY, Flag, Horizon, Kind, Role
 from utils.errors import UserError
@@ -50,9 +50,6 @@ class Synthetic:
 
     def reader(self) -> Synthetic:
         return self
-
-    def city_lanes(self, city: str) -> Lanes:
-        raise LookupError("synthetic scenes carry their own lanes")
 
     def generate(self, item: str) -> tuple[Junction, Traffic, TrackRows]:
         random = np.random.default_rng([self.seed, int(item)])

@@ -252,7 +252,7 @@ class Config:
                     remember(reference)  # not in a checkpoint's folder, which the user has not named
         opt, scheduler_before = sections["opt"], self.sections["opt"].get("scheduler")
         is_inherited = "opt.per_step" not in given and opt.get("per_step") is True and moves_per_step(scheduler_before)
-        if is_inherited:  # so it was meant for another schedule
+        if is_inherited or opt.get("per_step") == "auto":  # the first was meant for another schedule
             opt["per_step"] = moves_per_step(opt.get("scheduler"))
         return replace(config)  # which gives moved classes their present names
 
@@ -277,7 +277,11 @@ def _parse(name: str, text: str, old: Any) -> Any:
         value = ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError):
         value = None if text == "none" and not isinstance(old, str) else _WORDS.get(text, text)
-    if isinstance(old, int | float) and not isinstance(value, int | float | None):
+    if (
+        isinstance(old, int | float)
+        and (name, value) != ("opt.per_step", "auto")
+        and not isinstance(value, int | float | None)
+    ):
         raise UserError(f"--set {name}={text}: give {'true or false' if isinstance(old, bool) else 'a number'}.")
     if isinstance(old, list | tuple) and not isinstance(value, list | tuple):
         raise UserError(f"--set {name}={text}: give a list, such as {list(old)}.")

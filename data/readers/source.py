@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any, ClassVar, Protocol, cast
+from typing import Any, ClassVar, Protocol
 
 from data import limits
 from data.readers.files import errors_name_file
@@ -148,24 +148,21 @@ class _FileSplit:
         return self.files
 
 
-@dataclass(frozen=True)
-class FirstScenes:
-    """The first few scenes of a source."""
+class SomeScenes:
+    """Some of a source's scenes. With a `variant` they are a split of their own, and else one cut short."""
 
-    source: Source
-    count: int
-
-    @property
-    def items(self) -> list[str]:
-        return self.source.items[: self.count]
+    def __init__(self, source: Source, items: list[str], variant: str = "") -> None:
+        self.source, self.items = source, items
+        self.whole_count = len(items) if variant else whole_count(source)
+        self.variant = variant or getattr(source, "variant", "")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
 
 
-def whole_count(source: Source | FirstScenes) -> int:
+def whole_count(source: Source) -> int:
     """Count a split's scenes, with those that were cut off."""
-    return whole_count(source.source) if isinstance(source, FirstScenes) else len(source.items)
+    return getattr(source, "whole_count", len(source.items))
 
 
 # --- Finding files in a download, however it was unpacked ---
@@ -298,18 +295,6 @@ BLOCK_M = 250.0
 _TASK_SCENES = 64
 
 
-@dataclass(frozen=True)
-class _Part:
-    """Some scenes of a source."""
-
-    source: Source
-    items: list[str]
-    variant: str
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.source, name)
-
-
 def set_aside(train: Source, share: float, workers: int) -> dict[str, Source]:
     """Divide a source in two: as `val`, at least `share` of its scenes; as `train`, the rest."""
     variant = f"the train split, with {share:g} of it set aside as val"
@@ -323,7 +308,7 @@ def set_aside(train: Source, share: float, workers: int) -> dict[str, Source]:
             )
     else:
         rest, aside = _divide_by_blocks(train, share, workers)
-    return {"train": cast(Source, _Part(train, rest, variant)), "val": cast(Source, _Part(train, aside, variant))}
+    return {"train": SomeScenes(train, rest, variant), "val": SomeScenes(train, aside, variant)}
 
 
 def _divide_by_blocks(train: Source, share: float, workers: int) -> tuple[list[str], list[str]]:

@@ -96,6 +96,8 @@ def to_table(rows: Sequence[Mapping[str, Any]], has_signals: bool = False) -> pa
 
 
 def decode(rows: Sequence[Mapping[str, Any]], spec: Spec, city_lanes: Callable[[str], Lanes]) -> Stack:
+    """Turn rows into scenes. What they have in common is done once for all."""
+
     def joined(name: str) -> np.ndarray:
         return np.concatenate([row[name] for row in rows])
 
@@ -126,7 +128,7 @@ def _setting_and_lanes(row: Mapping[str, Any], spec: Spec, city_lanes: Callable[
     if shared:
         lanes = city_lanes(row["city"]).around(row["origin"], row["city_pieces"], core)
     else:
-        flags = np.unpackbits(row["lane_flags"]).view(bool).reshape(-1, 16)[:, : len(Flag)]
+        flags = np.unpackbits(row["lane_flags"]).view(bool).reshape(-1, 16)[:, : len(Flag)]  # in two bytes
         lanes = Lanes(row["lane_xy"].reshape(-1, PIECE_POINTS, 2), flags, row["lane_links"].reshape(-1, 2), core)
     if len(row.get("signal_pieces", ())):
         signal = np.zeros((len(lanes.xy), spec.steps), np.uint8)

@@ -23,7 +23,7 @@ from tqdm import tqdm
 
 from data.readers.source import CityReader, Reader, Source, whole_count
 from data.spec import Spec, find_spec
-from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry, map_table
+from data.store import FORMAT, MANIFEST, UNFINISHED, VERSION, Entry, map_file, map_table
 from data.store.format import details_of, encode, encode_city, pack, to_table
 from data.vocabulary import RECORDINGS, SYNTHETIC_CITY
 from utils.errors import UserError, some
@@ -267,9 +267,6 @@ def _layout(spec: Spec) -> tuple[object, ...]:
 # --- One Arrow file, written a few rows at a time ---
 
 
-_BLOCK_BYTES = 2**20
-
-
 class TableFile:
     """An Arrow file whose rows wait in a scratch file, which takes the name `path` only in `keep`."""
 
@@ -292,7 +289,11 @@ class TableFile:
         with writing(self.path):
             self._writer.close()
             self._writer = None  # which closes its file
-            entry = {"file": self.path.name, "bytes": self._scratch.stat().st_size, "crc32": _crc32(self._scratch)}
+            entry = {
+                "file": self.path.name,
+                "bytes": self._scratch.stat().st_size,
+                "crc32": zlib.crc32(map_file(self._scratch)),
+            }
             if not holds(self.path.parent, entry):
                 put_in_place(self._scratch, self.path)
         return entry
@@ -314,15 +315,7 @@ def holds(folder: Path, entry: Entry | None) -> bool:
     """Whether the folder has this file, undamaged."""
     if entry is None or not (folder / entry["file"]).is_file():
         return False
-    return _crc32(folder / entry["file"]) == entry["crc32"]
-
-
-def _crc32(path: Path) -> int:
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            value = zlib.crc32(block, value)
-    return value
+    return zlib.crc32(map_file(folder / entry["file"])) == entry["crc32"]
 
 
 # --- What a folder already holds, and whether a new store may take its place ---
