@@ -394,10 +394,13 @@ def pack(item: Any, blocks: deque[Tensor]) -> Parcel:
     for buffer in buffers:
         spans.append(slice(size, size + len(buffer.raw())))
         size = _ALIGNMENT * math.ceil(spans[-1].stop / _ALIGNMENT)
-    is_reused = len(blocks) == blocks.maxlen and len(blocks[0]) >= size
-    block = blocks[0] if is_reused else torch.empty(size + size // 4 + _ALIGNMENT, dtype=torch.uint8)
-    with suppress(RuntimeError):  # /dev/shm is full, as Docker's 64 MB soon are
-        blocks.append(block.share_memory_())
+    if len(blocks) == blocks.maxlen and len(blocks[0]) >= size:
+        blocks.append(block := blocks[0])
+    else:
+        room = max([size + size // 4 + _ALIGNMENT, *map(len, blocks)])
+        block = torch.empty(room, dtype=torch.uint8)
+        with suppress(RuntimeError):  # /dev/shm is full, as Docker's 64 MB soon are
+            blocks.append(block.set_(torch.UntypedStorage._new_shared(room)))  # `share_memory_` would copy it there
     content = block.numpy()
     for buffer, span in zip(buffers, spans, strict=True):
         content[span] = buffer.raw()

@@ -54,7 +54,7 @@ def test_training_needs_no_shared_memory_and_a_killed_worker_is_reported(feature
         raise RuntimeError("unable to allocate shared memory(shm) for file </torch_1>: No space left on device (28)")
 
     train.main(flags_for(features, tmp_path / "usual"))
-    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", full)
     train.main(flags_for(features, tmp_path / "full", "--workers", 1))
     assert history(tmp_path / "full") == history(tmp_path / "usual")
 
