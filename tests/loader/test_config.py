@@ -131,6 +131,11 @@ def test_a_scheduler_class_counts_epochs_unless_it_is_told_otherwise(tmp_path, g
     assert Config.load("config.routecast_av1_cfg")["opt"]["per_step"] is True
 
 
+def test_per_step_can_be_set_back_to_auto():
+    config = Config.load("config.routecast_av1_cfg").overridden(["opt.per_step=false"])
+    assert config.overridden(["opt.per_step=auto"])["opt"]["per_step"] is True
+
+
 def test_a_default_and_an_older_class_name_are_no_difference():
     now = Config.load("config.simpl_av1_cfg")
     then = deepcopy(now.sections)

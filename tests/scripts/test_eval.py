@@ -56,6 +56,15 @@ def test_seven_scenes_score_the_same_however_they_are_split(trained, features, s
     assert len(pd.read_parquet(tmp_path / "predictions.parquet")) == 7 * 3 * 6
 
 
+def test_scores_that_wait_on_disk_give_the_same_files(trained, features, scored, tmp_path, monkeypatch):
+    monkeypatch.setattr("evaluation.scores._AGENTS_IN_MEMORY", 4)
+    monkeypatch.setattr("evaluation.report._ROWS_AT_ONCE", 5)
+    evaluate(tmp_path, "--model_path", trained["av2"], "--features_dir", features / "av2", "--agents", "scored")
+    assert len(pd.read_csv(tmp_path / "scenes.csv")) == 7 * 3
+    for name in ("scenes.csv", "metrics.json"):
+        assert (tmp_path / name).read_bytes() == (scored / name).read_bytes()
+
+
 @pytest.mark.parametrize("data_ver", ["av1", "av2"])
 def test_files_score_as_the_run_that_wrote_them_alone_or_ensembled_with_themselves(
     trained, features, tmp_path, data_ver
