@@ -12,20 +12,8 @@ from utils.devices import choose_device
 from utils.errors import run_script
 from utils.processes import keep_freed_memory
 
-GROUPS: tuple[str, ...] = (
-    "data",
-    "speed",
-    "models",
-    "stalls",
-    "feeding",
-    "host",
-    "options",
-    "compile",
-    "sizes",
-    "scale",
-)
-GROUPS += ("waymo", "recordings")
-_NEEDS = {"feeding": "against", "waymo": "waymo_dir", "recordings": "sensor_dir"}
+_NEEDS = {"feeding": "against", "waymo": "waymo_dir", "recordings": "sensor_dir"}  # groups, and the flag of each
+GROUPS = ("data", "speed", "models", "stalls", "host", "options", "compile", "sizes", "scale", *_NEEDS)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -121,15 +121,12 @@ def _feeding_s(root: Path, data_ver: str, features_dir: str) -> tuple[float, flo
         with tempfile.TemporaryDirectory() as folder:
             command = [*before, sys.executable, "-c", _TRAIN, "--features_dir", features_dir, "--output_dir", folder]
             flags = f"--adv_cfg_path config.routecast_{config}_cfg --device cpu --no_pbar --val_interval 99 {flags}"
-            return subprocess.check_output(
-                [*command, *flags.split()], cwd=root, text=True, env=os.environ | _ONE_THREAD
-            )
+            return subprocess.check_output(command + flags.split(), cwd=root, text=True, env=os.environ | _ONE_THREAD)
 
     flags = f"--workers 1 --train_batch_size 128 --train_epochs {_FED_EPOCHS} --set {_TINY_ROUTECAST}"
     (worker_s,) = re.findall(r"children: (\S+)", train(f"{data_ver}_large", flags))
-    _, *epochs_s = re.findall(
-        r"epoch \S+: (\S+) s", train(data_ver, "--workers 0 --train_epochs 3", "taskset", "-c", "0")
-    )
+    log = train(data_ver, "--workers 0 --train_epochs 3", "taskset", "-c", "0")
+    _, *epochs_s = re.findall(r"epoch \S+: (\S+) s", log)
     return float(worker_s) / _FED_EPOCHS, float(np.mean(list(map(float, epochs_s))))
 
 

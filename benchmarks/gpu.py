@@ -129,9 +129,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse_args(argv)
     with tempfile.TemporaryDirectory() as scratch:
-        check_models(
-            args, choose_device(args.device), open_store(args.features_dir, Path(scratch), 4 * args.batch_size)
-        )
+        device = choose_device(args.device)
+        check_models(args, device, open_store(args.features_dir, Path(scratch), 4 * args.batch_size))
 
 
 def check_models(args: argparse.Namespace, device: torch.device, store: Store) -> None:

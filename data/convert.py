@@ -93,7 +93,6 @@ def _with_motion(stack: Stack) -> Stack:
             points = lanes[:, 1 : PIECE_POINTS - 1 : 2].reshape(-1, 2)
             nearest = (np.square(points).sum(1) - 2 * first_xy[agents] @ points.T).argmin(1)  # by the squared distance
             along_x, along_y = (lanes[:, 2::2] - lanes[:, :-2:2]).reshape(-1, 2)[nearest].T
-            np.copyto(
-                heading[agents], np.arctan2(along_y, along_x)[:, None], where=is_travelling[agents].cumsum(1) == 0
-            )
+            has_not_moved = is_travelling[agents].cumsum(1) == 0
+            np.copyto(heading[agents], np.arctan2(along_y, along_x)[:, None], where=has_not_moved)
     return stack.with_tracks(heading=heading * tracks.valid, velocity=velocity)

@@ -238,6 +238,7 @@ def choose_agents(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str
 
 
 def is_chosen(role: np.ndarray, valid: np.ndarray, obs_len: int, agents: str) -> np.ndarray:
+    """Whether each agent is among those that `select_agents` gives: [agents]."""
     if agents not in AGENT_CHOICES:
         raise UserError(f"agents is {agents!r}. {nearest(agents, AGENT_CHOICES)}")
     chosen = role <= (Role.SCORED if agents in ("scored", "all") else Role.FOCAL).value

@@ -69,13 +69,10 @@ class Scores:
         self.track_ids: list[str] = []  # one a scored agent
         self.unlabelled: list[str] = []  # scenes with no future
         self.not_finite: list[str] = []  # scenes whose forecasts could not be scored
-        self._latest: dict[str, array] = defaultdict(
-            partial(array, "d")
-        )  # the columns of the agents from `_spooled` on
+        # The agents' columns. The rows from `_spooled` on are in `_latest`, and earlier ones in parts of the spool.
+        self._latest: dict[str, array] = defaultdict(partial(array, "d"))
         self._spool, self._spooled = Spool(), 0
-        self._spans: dict[str, list[tuple[int, int, int]]] = defaultdict(
-            list
-        )  # a first agent, byte and byte count each
+        self._spans: dict[str, list[tuple[int, int, int]]] = defaultdict(list)  # each part's first row, start and size
         # For each other metric's number and column: its values, and the scene of each.
         self._by_metric: dict[tuple[int, str], tuple[array, array]] = defaultdict(lambda: (array("d"), array("i")))
 

@@ -111,9 +111,8 @@ class SplitBatches(Batches):
         given = stack if dataset.store.whole_map else stack.without_map()
         past = self.collate(dataset.samples(without_future(given)), to_send=to_send)
         labelled = self.collate(dataset.samples(given), to_send=to_send) if self._with_labels else None
-        return SplitBatch(
-            past, labelled, indices, SceneList(list(stack if self._store.whole_map else stack.without_map()))
-        )
+        kept = stack if self._store.whole_map else stack.without_map()
+        return SplitBatch(past, labelled, indices, SceneList(list(kept)))
 
     @contextmanager
     def of_rank(self, ranks: Ranks, batch_size: int, workers: int) -> Iterator[Iterator[SplitBatch | None]]:

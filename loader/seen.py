@@ -64,10 +64,8 @@ def _keys(store: Store) -> tuple[np.ndarray, np.ndarray]:
         content = [zlib.crc32(name[::-1]) for name in ids] if is_known_by_id else store.column("checksum")
         return np.array(list(map(zlib.crc32, ids)), np.int64) << 32 | content, np.arange(len(store))
     is_named = store.variant.startswith(FOLD)  # the benchmark's recordings always have the same names
-    scenes = (
-        scene for start in range(0, len(store), 64) for scene in store.read(range(len(store))[start : start + 64])
-    )
-    keys = [_window_keys(scene, zlib.crc32(scene.city.encode()) if is_named else 0) for scene in scenes]
+    parts = (store.read(range(len(store))[start : start + 64]) for start in range(0, len(store), 64))
+    keys = [_window_keys(scene, zlib.crc32(scene.city.encode()) if is_named else 0) for part in parts for scene in part]
     return np.concatenate(keys).view(np.int64), np.arange(len(store)).repeat([len(part) for part in keys])
 
 

@@ -264,9 +264,8 @@ def _groups(seen: Tensor) -> list[tuple[Tensor, Tensor | None]]:
     groups = []
     for rows, steps in zip(order.tensor_split(count), steps_seen.tensor_split(count), strict=True):
         fewest, most = int(steps[0]), int(steps[-1])
-        groups.append(
-            (rows, None if fewest == seen.shape[1] else torch.arange(most, device=rows.device) < steps[:, None])
-        )
+        real = None if fewest == seen.shape[1] else torch.arange(most, device=rows.device) < steps[:, None]
+        groups.append((rows, real))
     return groups
 
 

@@ -63,9 +63,8 @@ def motion_of(observed: Paths, kind: Tensor, ego: Tensor, use_heading: bool, ste
     else:
         recent_steps = steps_in(_RECENT_S, step_s, at_least=2)
         recent = torch.arange(past.shape[2], device=now.device) > last[..., None] - recent_steps
-        velocity, overall = _fit_velocity(
-            past, torch.stack([observed.valid & recent, observed.valid], 2), step_s
-        ).unbind(2)
+        steps = torch.stack([observed.valid & recent, observed.valid], 2)
+        velocity, overall = _fit_velocity(past, steps, step_s).unbind(2)
         facing = torch.zeros_like(now)
 
     is_kind = kind[..., None] == torch.arange(len(Kind), device=kind.device)

@@ -191,9 +191,8 @@ def with_details(stack: Stack, details: Sequence[Details], city_map: Callable[[s
     ]
     tracks = {name: stack.agents.joined([one.tracks.get(name) for one in details]) for name in DETAILS}
     elements = [one.piece_elements for one in details]
-    lanes = replace(
-        stack.lanes, element=None if any(one is None for one in elements) else stack.pieces.joined(elements)
-    )
+    element = None if any(one is None for one in elements) else stack.pieces.joined(elements)
+    lanes = replace(stack.lanes, element=element)
     timestamps_s = joined_times([one.timestamps_s for one in details], stack.spec)
     return replace(stack.with_tracks(**tracks), settings=settings, lanes=lanes, timestamps_s=timestamps_s)
 

@@ -289,11 +289,8 @@ class TableFile:
         with writing(self.path):
             self._writer.close()
             self._writer = None  # which closes its file
-            entry = {
-                "file": self.path.name,
-                "bytes": self._scratch.stat().st_size,
-                "crc32": zlib.crc32(map_file(self._scratch)),
-            }
+            content = map_file(self._scratch)
+            entry = {"file": self.path.name, "bytes": len(content), "crc32": zlib.crc32(content)}
             if not holds(self.path.parent, entry):
                 put_in_place(self._scratch, self.path)
         return entry
