@@ -79,8 +79,10 @@ def test_padded_batches_have_few_sizes():
 
 
 @pytest.mark.slow
-def test_routecast_compiles_once_into_three_graphs_that_give_the_same_step(features):
-    compiled, eager = step_for("routecast", "av1", "net.n_hops=1"), step_for("routecast", "av1", "net.n_hops=1")
+def test_routecast_compiles_once_into_three_graphs_that_give_the_same_step(features, monkeypatch):
+    compiled = step_for("routecast", "av1", "net.n_hops=1")
+    monkeypatch.setattr("models.routecast.encoder.Dropout", torch.nn.Dropout)  # which draws as a compiled graph does
+    eager = step_for("routecast", "av1", "net.n_hops=1")
     torch.compiler.reset()
     counters.clear()
     traces_named_tuples = torch.__version__ >= "2.13"  # 2.6 does not, and breaks the graphs there
