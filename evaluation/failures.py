@@ -43,7 +43,7 @@ def rows_of(store: Store, file: PredictionFile) -> pd.DataFrame:
         print(f"note: {note}")
     for truth in map(split.truth, split.scene_ids):
         scores.add(truth, file.forecast(truth.scene_id, truth.track_ids[0]))
-    return agent_rows(scores).set_index(ID_COLUMNS)
+    return pd.concat(agent_rows(scores)).set_index(ID_COLUMNS)
 
 
 def find_failures(

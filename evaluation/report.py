@@ -1,6 +1,6 @@
 """Scores with their intervals, as a printed table and as files: report.json, metrics.json and the scenes' own rows."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -170,25 +170,26 @@ def write_report(folder: Path, report: dict[str, Any], scores: Scores) -> None:
     write_json(folder / "metrics.json", flat_metrics(report) | counts)
     write_json(folder / "report.json", report)
     with atomic(folder / "scenes.csv") as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, max(1, len(scores.track_ids)), _ROWS_AT_ONCE):
-            rows = agent_rows(scores, slice(start, start + _ROWS_AT_ONCE))
+        for number, rows in enumerate(agent_rows(scores)):
             rows[ID_COLUMNS] = rows[ID_COLUMNS].map(as_text)
-            rows.to_csv(file, header=not start, index=False, lineterminator="\r\n")
+            rows.to_csv(file, header=not number, index=False, lineterminator="\r\n")
 
 
 ID_COLUMNS = ["scenario_id", "track_id"]
 
 
-def agent_rows(scores: Scores, rows: slice = slice(None)) -> pd.DataFrame:
-    """Return some rows of scenes.csv, which has one a scored agent."""
+def agent_rows(scores: Scores) -> Iterator[pd.DataFrame]:
+    """Yield the table of scenes.csv, with one row a scored agent, a part at a time."""
     labels = {"scene": scores.scene_ids, "kind": _BREAK_DOWNS["kind"], "role": [role.name.lower() for role in Role]}
-    facts = {
-        name: [own[number] for number in scores.column(name)[rows].astype(int)]
-        for name, own in (labels | {"manoeuvre": MANOEUVRES}).items()
-    }
     numbers = [*scores.names, *(name for name in CIRCUMSTANCES if np.isfinite(scores.column(name)).any())]
-    ids = dict(zip(ID_COLUMNS, (facts.pop("scene"), scores.track_ids[rows]), strict=True))
-    return pd.DataFrame(ids | facts | {name: scores.column(name)[rows].copy() for name in numbers})
+    for start in range(0, max(1, len(scores.track_ids)), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        facts = {
+            name: [own[number] for number in scores.column(name, rows).astype(int)]
+            for name, own in (labels | {"manoeuvre": MANOEUVRES}).items()
+        }
+        ids = dict(zip(ID_COLUMNS, (facts.pop("scene"), scores.track_ids[rows]), strict=True))
+        yield pd.DataFrame(ids | facts | {name: scores.column(name, rows) for name in numbers})
 
 
 def read_agent_rows(path: Path) -> pd.DataFrame:

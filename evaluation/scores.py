@@ -146,12 +146,18 @@ class Scores:
     def add(self, truth: Truth, forecast: Forecast) -> None:
         self.keep(self.rows(truth, forecast))
 
-    def column(self, name: str) -> np.ndarray:
-        """Return one value a scored agent, or NaN: a metric, or a fact such as `scene`, `kind` or `speed_m_s`."""
-        values = np.full(len(self.track_ids), np.nan)
-        parts = [(first, np.frombuffer(self._spool.read(*span))) for first, *span in self._spans.get(name, ())]
+    def column(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        """Return one value a scored agent, or NaN: a metric, or a fact such as `scene`, `kind` or `speed_m_s`.
+
+        Only the parts of the spool that hold these consecutive `rows` are read.
+        """
+        start, stop, _ = rows.indices(len(self.track_ids))
+        values = np.full(stop - start, np.nan)
+        spans = [(first, at, size) for first, at, size in self._spans.get(name, ()) if start - size // 8 < first < stop]
+        parts = [(first, np.frombuffer(self._spool.read(*span))) for first, *span in spans]
         for first, part in (*parts, (self._spooled, np.array(self._latest.get(name, ())))):
-            values[first : first + len(part)] = part
+            wanted = part[max(start - first, 0) : max(stop - first, 0)]
+            values[max(first - start, 0) :][: len(wanted)] = wanted
         return values
 
     @property
