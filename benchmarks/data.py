@@ -152,19 +152,20 @@ def scoring(corpora: dict[str, Corpus], timer: Timer) -> None:
 
     The ranks are real processes. The time is rank 0's CPU time, so they need not have a core each.
     """
-    for (name, corpus), size in itertools.product(corpora.items(), _RANKS):
+    for name, corpus in corpora.items():
         scenes = some_scenes(corpus, min(_DISTINCT_SCENES, len(corpus.store)))
         predictor = Predictor(Contestant("routecast", name, torch.device("cpu")).net, corpus.store.spec.horizon)
         copies = _SCORED_SCENES // len(scenes)
         forecasts = {agents: predictor.predict(scenes, agents) * copies for agents in ("focal", "scored")}
-        with tempfile.TemporaryDirectory() as scratch:
-            job = _Job(corpus.store.folder, forecasts, timer.repeats, size, Path(scratch) / "meeting")
-            others = start_processes(_other_rank, (job,), nprocs=size - 1, join=False, daemon=True)
-            with _joined(job, rank=0) as ranks:
-                for agents in forecasts:
-                    _show_row(f"{name} scoring and writing, {agents}, {size} ranks", corpus, job, agents, ranks)
-            while others and not others.join():
-                pass
+        for size in _RANKS:
+            with tempfile.TemporaryDirectory() as scratch:
+                job = _Job(corpus.store.folder, forecasts, timer.repeats, size, Path(scratch) / "meeting")
+                others = start_processes(_other_rank, (job,), nprocs=size - 1, join=False, daemon=True)
+                with _joined(job, rank=0) as ranks:
+                    for agents in forecasts:
+                        _show_row(f"{name} scoring and writing, {agents}, {size} ranks", corpus, job, agents, ranks)
+                while others and not others.join():
+                    pass
 
 
 def _show_row(label: str, corpus: Corpus, job: _Job, agents: str, ranks: Ranks) -> None:
